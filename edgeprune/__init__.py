@@ -1,0 +1,1 @@
+"""Prune, quantize and benchmark PyTorch models for edge devices."""

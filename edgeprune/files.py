@@ -1,0 +1,73 @@
+"""Reading what users write, and writing so that a half-written file is never taken for a result."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli
+from platformdirs import user_cache_path
+from pydantic import BaseModel, ValidationError
+
+from edgeprune.errors import InputError, suggestion
+
+MAX_TOML_BYTES = 1 << 20
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def cache_root() -> Path:
+    """Where reusable work is kept: `EDGEPRUNE_CACHE`, else the user's cache folder."""
+    return Path(os.environ.get("EDGEPRUNE_CACHE") or user_cache_path("edgeprune"))
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch file name, which replaces `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if path.stat().st_size > MAX_TOML_BYTES:
+        raise InputError(f"{path} is over the 1 MiB limit for a TOML file. Is it the right file?")
+    try:
+        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomli.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes; Windows paths need single ones."
+        ) from error
+
+
+def validated(schema: type[Schema], values: Any, source: str) -> Schema:
+    """`values` as a `schema`, or one error that lists everything wrong with them."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            key = ".".join(map(str, fault["loc"]))
+            reason = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] == "extra_forbidden":
+                faults.append(f"unknown key '{key}'.{suggestion(key, schema.model_fields)}")
+            elif fault["type"] == "missing":
+                faults.append(f"'{key}' is missing.")
+            else:
+                faults.append(f"{key} = {fault['input']!r}: {reason}." if key else f"{reason}.")
+        raise InputError(f"{source}: " + "\n  ".join(faults)) from error
