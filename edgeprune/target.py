@@ -1,0 +1,102 @@
+"""What a device can run: one TOML file a target, shipped in `targets/` or written by the user."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from edgeprune.errors import InputError, suggestion
+from edgeprune.files import read_toml, validated
+from edgeprune.tensorrt_ops import operators
+
+Precision = Literal["int8", "fp16", "fp32"]
+Count = Annotated[int, Field(gt=0, strict=True)]
+
+# A wheel holds the folder inside the package; a checkout has it at the root.
+_PACKAGE = Path(__file__).parent
+_FOLDER = _PACKAGE / "targets" if (_PACKAGE / "targets").is_dir() else _PACKAGE.parent / "targets"
+
+# TensorRT-RTX has version numbers of its own, and the parser and typing rules of this release.
+_RTX_RELEASE = (11, 0)
+
+
+class Target(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    description: str = ""
+    runtime: Literal["onnxruntime", "tensorrt", "tensorrt-rtx"]
+    precisions: tuple[Precision, ...] = Field(min_length=1)
+    alignment: dict[str, Count]
+    sparsity: bool = False
+    tensorrt_version: str | None = Field(None, pattern=r"^([89]|[1-9]\d)\.\d+(\.\d+)*$")
+    max_opset: Annotated[Count, Field(ge=13)] | None = None
+    reduce_range: bool = False
+    threads: Count = 1
+    device_tree: tuple[str, ...] = ()
+    machine: Literal["x86_64", "arm64"] | None = None
+    dla_core: Annotated[int, Field(ge=0, strict=True)] | None = None
+    workspace_mb: Count | None = None
+    python: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Target":
+        if (self.runtime == "tensorrt") != (self.tensorrt_version is not None):
+            raise ValueError("set tensorrt_version when runtime is 'tensorrt', and only then")
+        if missing := [precision for precision in self.precisions if precision not in self.alignment]:
+            raise ValueError(f"alignment needs an entry for {', '.join(missing)}")
+        if self.dla_core is not None and (self.runtime != "tensorrt" or self.precisions != ("fp16",)):
+            raise ValueError("the DLA runs FP16 under TensorRT only, so dla_core needs precisions = ['fp16']")
+        return self
+
+    @property
+    def release(self) -> tuple[int, int] | None:
+        """The TensorRT release whose rules apply; None for ONNX Runtime."""
+        if self.tensorrt_version is None:
+            return _RTX_RELEASE if self.runtime == "tensorrt-rtx" else None
+        major, minor, *_ = map(int, self.tensorrt_version.split("."))
+        return major, minor
+
+    @property
+    def opset(self) -> int:
+        """The ONNX opset to write. 19 is the first with FP16 scales, which strong typing needs."""
+        release = self.release
+        newest = 17 if release is None else 13 if release < (8, 4) else 17 if release < (10, 0) else 19
+        return min(newest, self.max_opset or newest)
+
+    @property
+    def strongly_typed(self) -> bool:
+        """Whether FP16 is written into the graph. Otherwise it is a builder flag, deprecated in 10.12."""
+        return self.release is not None and self.release >= (10, 12)
+
+    def allows(self, op_type: str) -> bool:
+        return self.release is None or op_type in operators(self.release)
+
+
+def load_target(name_or_path: str | os.PathLike[str]) -> Target:
+    """The shipped target of that name, or the one in that TOML file."""
+    path = Path(name_or_path)
+    if path.suffix.lower() != ".toml":
+        return validated(Target, _shipped(str(name_or_path)), f"Target {name_or_path}")
+    values = read_toml(path)
+    base = _shipped(str(values.pop("base"))) if "base" in values else {}
+    return validated(Target, {**base, "name": path.stem, "description": "", **values}, str(path))
+
+
+def targets() -> list[Target]:
+    """Every shipped target."""
+    return [load_target(name) for name in _names()]
+
+
+def _names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def _shipped(name: str) -> dict[str, Any]:
+    if name not in (names := _names()):
+        raise InputError(
+            f"There is no target '{name}'.{suggestion(name.lower(), names)} "
+            f"Give a .toml file, or one of: {', '.join(names)}."
+        )
+    return {"name": name, **read_toml(_FOLDER / f"{name}.toml")}
