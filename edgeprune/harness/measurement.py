@@ -1,0 +1,84 @@
+"""What was measured of one model: the raw rounds, and the figures that follow from them."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+from pydantic import BaseModel
+
+from edgeprune.harness.statistics import Estimate, percentile, sequential_median
+
+
+class Round(BaseModel):
+    """One fresh process. Bursts of the same index in other models' rounds ran just before or after."""
+
+    bursts_ms: list[list[float]]
+    total_ms: list[float]
+    memory_bytes: int
+    power_w: float | None = None
+
+    @property
+    def samples_ms(self) -> list[float]:
+        return list(chain.from_iterable(self.bursts_ms))
+
+
+class Latency(BaseModel):
+    p50: Estimate
+    p90: Estimate
+    p99: Estimate
+
+    @classmethod
+    def of(cls, rounds: Sequence[Sequence[float]]) -> "Latency":
+        return cls(p50=percentile(rounds, 50), p90=percentile(rounds, 90), p99=percentile(rounds, 99))
+
+    @property
+    def p50_ms(self) -> float:
+        return self.p50.value
+
+    @property
+    def p90_ms(self) -> float:
+        return self.p90.value
+
+    @property
+    def p99_ms(self) -> float:
+        return self.p99.value
+
+
+class Measurement(BaseModel):
+    """`latency` is the model's compute time in ms; `end_to_end` adds the copies to and from a GPU."""
+
+    batch_size: int
+    latency: Latency
+    end_to_end: Latency
+    items_per_second: float
+    memory_bytes: int
+    size_bytes: int
+    power_w: float | None
+    rounds: list[Round]
+
+    @classmethod
+    def of(cls, rounds: Sequence[Round], batch_size: int, size_bytes: int) -> "Measurement":
+        totals = [one.total_ms for one in rounds]
+        watts = [one.power_w for one in rounds if one.power_w is not None]
+        return cls(
+            batch_size=batch_size,
+            latency=Latency.of([one.samples_ms for one in rounds]),
+            end_to_end=Latency.of(totals),
+            items_per_second=1000 * batch_size / float(np.mean(np.concatenate(totals))),
+            memory_bytes=int(np.median([one.memory_bytes for one in rounds])),
+            size_bytes=size_bytes,
+            power_w=float(np.mean(watts)) if watts else None,
+            rounds=list(rounds),
+        )
+
+
+def latency_ratio(rounds: Sequence[Round], baseline: Sequence[Round]) -> Estimate:
+    """One model's latency over another's, from rounds that were measured interleaved.
+
+    Neighbouring bursts are divided first, so whatever slowed the machine for both cancels.
+    """
+    ratios = [
+        np.median(np.median(ours.bursts_ms, axis=1) / np.median(theirs.bursts_ms, axis=1))
+        for ours, theirs in zip(rounds, baseline, strict=True)
+    ]
+    return sequential_median(ratios)
