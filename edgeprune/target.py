@@ -32,13 +32,19 @@ class Target(BaseModel):
     sparsity: bool = False
     tensorrt_version: str | None = Field(None, pattern=r"^([89]|[1-9]\d)\.\d+(\.\d+)*$")
     max_opset: Annotated[Count, Field(ge=13)] | None = None
-    reduce_range: bool = False
+    reduce_range: bool = True  # unless it is set, connecting to a CPU with VNNI turns it off
     threads: Count = 1
     device_tree: tuple[str, ...] = ()
     machine: Literal["x86_64", "arm64"] | None = None
     dla_core: Annotated[int, Field(ge=0, strict=True)] | None = None
     workspace_mb: Count | None = None
     python: str | None = None
+    timeout_s: float = Field(3600, gt=0, le=7 * 24 * 3600)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _full_range_on_gpus(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return values if values.get("runtime") == "onnxruntime" else {"reduce_range": False, **values}
 
     @model_validator(mode="after")
     def _consistent(self) -> "Target":
@@ -68,7 +74,8 @@ class Target(BaseModel):
     @property
     def strongly_typed(self) -> bool:
         """Whether FP16 is written into the graph. Otherwise it is a builder flag, deprecated in 10.12."""
-        return self.release is not None and self.release >= (10, 12)
+        first = (10, 12) if self.dla_core is None else (11, 0)  # on 10.x the DLA needs the flag
+        return self.release is not None and self.release >= first
 
     def allows(self, op_type: str) -> bool:
         return self.release is None or op_type in operators(self.release)

@@ -1,0 +1,87 @@
+"""What the machine is and the state that it is in. Nothing here changes a setting or needs root."""
+
+import os
+import platform
+import re
+import shutil
+from typing import Optional
+
+from .system import field, find, kilobytes, number, read, rooted
+from .wire import Json
+
+GPU_NODES = r"gpu|gp10b|gv11b|ga10b"
+
+
+def describe() -> Json:
+    cpuinfo = rooted("/proc/cpuinfo")
+    machine = platform.machine().lower()
+    release = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", read(rooted("/etc/nv_tegra_release")))
+    return {
+        "python": platform.python_version(),
+        "machine": {"aarch64": "arm64", "amd64": "x86_64"}.get(machine, machine),
+        "cpu": field(cpuinfo, "model name") or f"{machine} {field(cpuinfo, 'CPU part')}".strip(),
+        "cpu_flags": field(cpuinfo, "flags").split(),
+        "cores": os.cpu_count(),
+        "board": read(rooted("/proc/device-tree/model")) or None,
+        "device_tree": read(rooted("/proc/device-tree/compatible")).replace("\0", " "),
+        "l4t": release and ".".join(release.groups()),
+    }
+
+
+def settings() -> Json:
+    """The settings that decide how fast a Jetson is."""
+    found = {"power_mode": _power_mode()}
+    node = _gpu_node()
+    if node:
+        found["gpu_clock"] = "locked" if read(node + "/min_freq") == read(node + "/max_freq") else "free"
+    return {key: value for key, value in found.items() if value}
+
+
+def conditions() -> Json:
+    """The readings that move from one minute to the next."""
+    cpu = rooted("/sys/devices/system/cpu/cpu0/cpufreq/")
+    cpu_khz = number(cpu + "scaling_cur_freq")
+    node = _gpu_node()
+    gpu_hz = number(node + "/cur_freq") if node else None
+    found = {
+        "load": round(os.getloadavg()[0], 2),
+        "available_memory_mb": available_memory_bytes() >> 20 or None,
+        "cpu_governor": read(cpu + "scaling_governor") or None,
+        "cpu_mhz": cpu_khz and cpu_khz // 1000,
+        "gpu_mhz": gpu_hz and gpu_hz // 1000000,
+        "temperature_c": _hottest(),
+    }
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def available_memory_bytes() -> int:
+    return kilobytes(rooted("/proc/meminfo"), "MemAvailable") * 1024
+
+
+def free_disk_bytes(path: str) -> int:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return shutil.disk_usage(path).free
+
+
+def _power_mode() -> Optional[str]:
+    """By name, because the ids differ from board to board."""
+    status = re.search(r"pmode:(\d+)", read(rooted("/var/lib/nvpmodel/status")))
+    if not status:
+        return None
+    mode = int(status.group(1))
+    pattern = rf"^<\s*POWER_MODEL\s+ID={mode}\s+NAME=([^\s>]+)"
+    named = re.search(pattern, read(rooted("/etc/nvpmodel.conf")), re.MULTILINE)
+    return named.group(1) if named else f"mode {mode}"
+
+
+def _gpu_node() -> Optional[str]:
+    nodes = find("/sys/class/devfreq/*")
+    return next((node for node in nodes if re.search(GPU_NODES, os.path.basename(node))), None)
+
+
+def _hottest() -> Optional[float]:
+    # A PMIC zone always says 100 C, and a zone that is powered down says -256 C.
+    zones = [zone for zone in find("/sys/class/thermal/thermal_zone*") if "PMIC" not in read(zone + "/type")]
+    readings = [number(zone + "/temp") for zone in zones]
+    return max((each / 1000 for each in readings if each is not None and each > -100000), default=None)

@@ -1,0 +1,97 @@
+"""What is done with a loaded model, whichever runtime loaded it."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import List, Sequence, Tuple
+
+import numpy as np
+
+from .power import PowerMeter
+from .tensors import Input
+from .wire import Json
+
+WARM_UP_RUNS = 3
+BURST_SECONDS = 0.01
+
+
+class Runner(ABC):
+    inputs: List[Input]
+    memory_bytes: int
+
+    @abstractmethod
+    def run_batch(self, arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+        """The outputs for arrays of exactly the shapes in `inputs`."""
+
+    @abstractmethod
+    def time_once(self) -> Tuple[float, float]:
+        """Milliseconds for one inference: compute alone, and with the copies in and out."""
+
+    @abstractmethod
+    def profile(self) -> List[Json]:
+        """The name, op, precision and ms of each layer that the runtime really runs."""
+
+    def warm_up(self) -> None:
+        for _ in range(WARM_UP_RUNS):
+            self.time_once()
+
+    def run(self, arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+        """The outputs for any number of samples. A last, short batch is padded."""
+        size = self.inputs[0].shape[0]
+        results = []
+        for start in range(0, len(arrays[0]), size):
+            batch = [array[start : start + size] for array in arrays]
+            count = len(batch[0])
+            if count == size:
+                outputs = self.run_batch(batch)
+            else:
+                padded = [array[np.arange(size) % count] for array in batch]
+                outputs = [output[:count] for output in self.run_batch(padded)]
+            results.append([np.atleast_1d(output) for output in outputs])
+        return [np.concatenate(parts) for parts in zip(*results)]
+
+    def time(self, runs: int, interval_ms: float, meter: PowerMeter) -> Json:
+        """`runs` timings, each started at least `interval_ms` after the one before."""
+        samples = []
+        with meter.sampling() as watts:
+            started = time.perf_counter()
+            for _ in range(runs):
+                due = time.perf_counter() + interval_ms / 1000
+                samples.append(self.time_once())
+                if interval_ms:
+                    time.sleep(max(0.0, due - time.perf_counter()))
+            elapsed_ms = (time.perf_counter() - started) * 1000
+        power_w = sum(watts) / len(watts) if watts else None
+        return {
+            "compute_ms": [compute for compute, _ in samples],
+            "total_ms": [total for _, total in samples],
+            "power_w": power_w,
+            "energy_mj": power_w and power_w * elapsed_ms / runs,
+        }
+
+
+def time_interleaved(runners: Sequence[Runner], seconds: float) -> List[List[float]]:
+    """Compute times of each runner, taken in turns so that drift reaches them all alike."""
+    samples: List[List[float]] = [[] for _ in runners]
+    turns = list(zip(runners, samples))
+    deadline = time.perf_counter() + seconds
+    while True:
+        for runner, taken in turns:
+            runner.time_once()  # not counted: the model before has just evicted this one's weights
+            burst_end = time.perf_counter() + BURST_SECONDS
+            taken.extend(runner.time_once()[0] for _ in range(2))
+            while time.perf_counter() < burst_end:
+                taken.append(runner.time_once()[0])
+        if time.perf_counter() >= deadline:
+            return samples
+        turns.reverse()
+
+
+def open_runner(path: str, settings: Json, batch_size: int, shared: bool = False) -> Runner:
+    """Load an ONNX file for ONNX Runtime, or an engine. `shared`: others take turns in this process."""
+    if settings["runtime"] == "onnxruntime":
+        from .onnx_runner import OnnxRunner
+
+        return OnnxRunner(path, settings["threads"], batch_size, shared)
+    from .engine_runner import EngineRunner
+
+    return EngineRunner(path, settings, batch_size)

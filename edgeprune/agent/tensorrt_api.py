@@ -1,0 +1,139 @@
+"""One face for TensorRT 8.2, 8.5/8.6, 10, 11 and TensorRT-RTX. Every difference between them is here.
+
+Features are found by name rather than by version number, so a release between those works too.
+"""
+
+import importlib
+from typing import Any, Callable, Dict, List, NamedTuple, Sequence, Tuple
+
+from .wire import Failure, Json, Refusal
+
+# By name, because `tensorrt.nptype` on 8.2 uses an alias that NumPy has since removed.
+NUMPY_TYPES = {"FLOAT": "float32", "HALF": "float16"}
+
+
+class Tensor(NamedTuple):
+    name: str
+    dims: Tuple[int, ...]
+    dtype: str
+    is_input: bool
+
+
+class TensorRT:
+    def __init__(self, runtime: str) -> None:
+        self.trt = trt = importlib.import_module(runtime.replace("-", "_"))
+        self.is_rtx = runtime == "tensorrt-rtx"
+        self.title = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {trt.__version__}"
+        self._errors: List[str] = []
+        self.logger = _logger(trt, self._errors)
+        self._has_precision_flags = hasattr(trt.BuilderFlag, "FP16")  # gone in 11, never in RTX
+        self._has_named_io = hasattr(trt.ICudaEngine, "num_io_tensors")  # from 8.5
+        if not self.is_rtx:  # 8.x imports InstanceNormalization, among others, as a plugin
+            trt.init_libnvinfer_plugins(self.logger, "")
+
+    def errors(self) -> str:
+        """The last errors logged, which name the layer at fault."""
+        return "\n".join(self._errors[-5:]) or "it logged no reason"
+
+    def dla_cores(self) -> int:
+        return self.trt.Runtime(self.logger).num_DLA_cores
+
+    def create_network(self, builder: Any, options: Json) -> Any:
+        flags = self.trt.NetworkDefinitionCreationFlag
+        strong = self._strongly_typed(options)
+        return builder.create_network(1 << int(flags.STRONGLY_TYPED if strong else flags.EXPLICIT_BATCH))
+
+    def set_precision(self, config: Any, network: Any, options: Json) -> None:
+        flags = self.trt.BuilderFlag
+        if options["precision"] == "fp16" and not (options["fp16_in_graph"] or self._has_precision_flags):
+            raise Refusal(
+                f"The model leaves FP16 to a builder flag, which {self.title} does not have. "
+                "Build it again with --host, so that it is written for this version."
+            )
+        if self._strongly_typed(options) or options["precision"] == "fp32":
+            return
+        config.set_flag(flags.FP16)  # with INT8 too, or the layers left in float would run in FP32
+        if options["precision"] == "int8":
+            config.set_flag(flags.INT8)
+        layers = (network.get_layer(index) for index in range(network.num_layers))
+        for layer in layers:
+            if layer.name in options["fp32_layers"]:
+                config.set_flag(flags.PREFER_PRECISION_CONSTRAINTS)
+                layer.precision = self.trt.DataType.FLOAT
+                layer.set_output_type(0, self.trt.DataType.FLOAT)
+
+    def limit_workspace(self, config: Any, size: int) -> None:
+        if hasattr(config, "set_memory_pool_limit"):  # from 8.4
+            config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, size)
+        else:
+            config.max_workspace_size = size
+
+    def tensors(self, engine: Any) -> List[Tensor]:
+        """The engine's inputs and outputs, in binding order."""
+        if self._has_named_io:
+            names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+            shape, dtype = engine.get_tensor_shape, engine.get_tensor_dtype
+            are_inputs = [engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT for name in names]
+        else:
+            names = [engine.get_binding_name(index) for index in range(engine.num_bindings)]
+            shape, dtype = engine.get_binding_shape, engine.get_binding_dtype
+            are_inputs = [engine.binding_is_input(name) for name in names]
+        return [
+            Tensor(
+                name, tuple(shape(name)), NUMPY_TYPES.get(dtype(name).name, dtype(name).name.lower()), flag
+            )
+            for name, flag in zip(names, are_inputs)
+        ]
+
+    def set_shape(self, context: Any, name: str, shape: Tuple[int, ...]) -> bool:
+        if self._has_named_io:
+            return context.set_input_shape(name, shape)
+        return context.set_binding_shape(context.engine.get_binding_index(name), shape)
+
+    def shape(self, context: Any, name: str) -> Tuple[int, ...]:
+        if self._has_named_io:
+            return tuple(context.get_tensor_shape(name))
+        return tuple(context.get_binding_shape(context.engine.get_binding_index(name)))
+
+    def bind(self, context: Any, addresses: Dict[str, int]) -> Callable[[int], None]:
+        """A function that puts one inference on a stream. `addresses` is in binding order."""
+        if self._has_named_io:
+            for name, address in addresses.items():
+                context.set_tensor_address(name, address)
+            execute, arguments = context.execute_async_v3, []
+        else:
+            execute, arguments = context.execute_async_v2, [list(addresses.values())]
+        return lambda stream: self.require(execute(*arguments, stream), "run the engine")
+
+    def context_bytes(self, engine: Any) -> int:
+        if hasattr(engine, "device_memory_size_v2"):  # from 10.1
+            return engine.device_memory_size_v2
+        return engine.device_memory_size
+
+    def require(self, result: Any, action: str) -> Any:
+        """TensorRT reports failure by returning None or False."""
+        if result is None or result is False:
+            raise Failure(f"{self.title} could not {action}: {self.errors()}")
+        return result
+
+    def _strongly_typed(self, options: Json) -> bool:
+        if not self._has_precision_flags:
+            return True
+        possible = hasattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")  # from 10
+        return possible and options["fp16_in_graph"] and options["dla_core"] is None
+
+
+def layer_precision(tensors: Sequence[Json]) -> str:
+    """From the inspector's description of a layer's inputs: free text up to 10, a field of its own in 11."""
+    text = " ".join(each.get("Datatype") or each.get("Format/Datatype", "") for each in tensors[:1]).lower()
+    words = (("int8", "int8"), ("fp16", "fp16"), ("half", "fp16"), ("fp32", "fp32"), ("float", "fp32"))
+    return next((precision for word, precision in words if word in text), "other")
+
+
+def _logger(trt: Any, errors: List[str]) -> Any:
+    class Logger(trt.ILogger):
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                errors.append(message)
+
+    return Logger()

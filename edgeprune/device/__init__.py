@@ -1,0 +1,18 @@
+"""Building and measuring on a device, here or over ssh, through the agent."""
+
+from edgeprune.device.bundle import write_bundle
+from edgeprune.device.device import Device, DeviceState, connect
+from edgeprune.device.diagnosis import Diagnosis, doctor
+from edgeprune.device.session import LayerTime, Session, Timing
+
+__all__ = [
+    "Device",
+    "DeviceState",
+    "Diagnosis",
+    "LayerTime",
+    "Session",
+    "Timing",
+    "connect",
+    "doctor",
+    "write_bundle",
+]

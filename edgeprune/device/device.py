@@ -1,0 +1,163 @@
+"""A connection to the device that a target names, or to what can stand in for it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from edgeprune import progress
+from edgeprune.device import transfer
+from edgeprune.device.facts import Facts, resolve
+from edgeprune.device.link import Link, local_link, open_link
+from edgeprune.device.needs import lacks
+from edgeprune.device.options import build_options, read_onnx, run_settings
+from edgeprune.device.process import AgentProcess, start_agent
+from edgeprune.device.session import Session
+from edgeprune.errors import DeviceError, InputError
+from edgeprune.target import Target
+
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+
+
+class DeviceState(BaseModel):
+    """Two measurements are comparable only when their `identity` is equal."""
+
+    identity: dict[str, str]
+    conditions: dict[str, int | float | str]
+    versions: dict[str, str]
+
+
+@contextmanager
+def connect(target: Target, host: str | None = None) -> Iterator["Device"]:
+    """A `host` that cannot do the target's work is an error. This machine may be only the workstation."""
+    with open_link(host, target.python, target.timeout_s) as link, start_agent(link) as control:
+        device = Device(target, link, control)
+        if host and not (device.can_run or device.can_build):
+            raise device.unable()
+        yield device
+
+
+def probe(link: Link, runtime: str) -> Facts:
+    return Facts(**_call_once(link, "probe", runtime=runtime))
+
+
+class Device:
+    """`control` moves files and reads sensors. Whatever loads a runtime gets a process of its own."""
+
+    def __init__(self, target: Target, link: Link, control: AgentProcess) -> None:
+        self._link, self._control = link, control
+        self._facts = facts = probe(link, target.runtime)
+        self._gpu = facts.gpu.model_dump() if facts.gpu else None
+        self.target = resolve(target, facts)
+        self._lacks = lacks(self.target, facts, remote=link.host is not None)
+        self.can_run = not self._lacks
+        builds_without_gpu = facts.fits(target) and {"numpy", "tensorrt_rtx"} <= facts.versions.keys()
+        self.can_build = builds_without_gpu or (self.can_run and target.runtime != "onnxruntime")
+        self.notes = self._notes(target)
+
+    def state(self) -> DeviceState:
+        facts, target = self._facts, self.target
+        state = self._control.call("state", gpu=self._gpu)
+        identity = {"device": facts.name, "runtime": target.runtime, **state["settings"]}
+        if target.runtime == "onnxruntime":
+            identity["threads"] = str(target.threads)
+        if target.dla_core is not None:
+            identity["dla_core"] = str(target.dla_core)
+        versions = {"python": facts.python, **facts.versions, **({"l4t": facts.l4t} if facts.l4t else {})}
+        return DeviceState(identity=identity, conditions=state["conditions"], versions=versions)
+
+    def check(self, onnx_path: Path) -> str | None:
+        """Put the file through the device's parser, else TensorRT-RTX's. Gives its name; None with neither."""
+        if self.target.runtime == "onnxruntime":
+            return None
+        options = build_options(_existing(onnx_path), self.target, 1)
+        if self.can_build:
+            return _call_once(self._link, "check", path=self._place(onnx_path), options=options)
+        if find_spec("tensorrt_rtx") is None:
+            return None
+        link, options = local_link(None, self.target.timeout_s), {**options, "runtime": "tensorrt-rtx"}
+        return _call_once(link, "check", path=str(onnx_path), options=options)
+
+    def build_engine(self, onnx_path: Path, engine_path: Path, batch_size: int = 1) -> None:
+        if not self.can_build:
+            raise self.unable()
+        transfer.download(self._control, self._engine(_existing(onnx_path), batch_size), engine_path)
+
+    @contextmanager
+    def open(self, model_path: Path, batch_size: int = 1) -> Iterator[Session]:
+        """Load an ONNX file or an engine in a fresh process, building the engine if need be."""
+        path = self._runnable(model_path, batch_size)
+        with start_agent(self._link) as agent:
+            yield Session(
+                agent, agent.call("open", path=path, settings=self._settings(), batch_size=batch_size)
+            )
+
+    def time_models(self, paths: Sequence[Path], seconds: float) -> list[list[float]]:
+        """Raw compute times in ms for each model, interleaved in one process for `seconds` in all."""
+        arguments = {"paths": [self._runnable(path, 1) for path in paths], "settings": self._settings()}
+        return _call_once(self._link, "time_models", expected_s=seconds, seconds=seconds, **arguments)
+
+    def unable(self) -> Exception:
+        """The error that says why this device cannot do the work."""
+        if not self._lacks:
+            return InputError(f"{self.target.name} runs the ONNX file itself, and has no engine to build.")
+        reasons = "".join(f"\n  {lack.problem}: {lack.mend}" for lack in self._lacks)
+        kind = InputError if self._link.host and not self._facts.fits(self.target) else DeviceError
+        return kind(f"Cannot run {self.target.name} models on {self._link.place}:{reasons}")
+
+    def _settings(self) -> dict[str, Any]:
+        return {**run_settings(self.target), "gpu": self._gpu}
+
+    def _runnable(self, model_path: Path, batch_size: int) -> str:
+        path = _existing(model_path)
+        if not self.can_run:
+            raise self.unable()
+        is_engine = path.suffix.lower() in ENGINE_SUFFIXES
+        if self.target.runtime != "onnxruntime":
+            return self._place(path) if is_engine else self._engine(path, batch_size)
+        if is_engine:
+            raise InputError(
+                f"{path} is a TensorRT engine, and {self.target.name} runs ONNX files. Give one."
+            )
+        if self._link.host:
+            read_onnx(path)
+        return self._place(path)
+
+    def _engine(self, onnx_path: Path, batch_size: int) -> str:
+        options = {**build_options(onnx_path, self.target, batch_size), "gpu": self._gpu}
+        path = self._place(onnx_path)
+        with progress.bar(f"Building an engine on {self._link.place}"):
+            return _call_once(self._link, "build", path=path, options=options)
+
+    def _place(self, path: Path) -> str:
+        return transfer.upload(self._control, Path(path)) if self._link.host else str(path)
+
+    def _notes(self, asked: Target) -> list[str]:
+        facts, target = self._facts, self.target
+        if not facts.fits(target):
+            what = "Orin on JetPack 6" if asked.name == "jetson" else target.description or target.name
+            return [
+                f"No {asked.name} is in reach, so this is for {what}, and nothing is measured on the target."
+            ]
+        notes = []
+        if facts.is_jetson and target.runtime == "tensorrt":
+            jetpack = f"JetPack {facts.jetpack[0]}, " if facts.jetpack else ""
+            notes.append(f"Found {facts.name}: {jetpack}TensorRT {target.tensorrt_version}.")
+        if self._lacks:
+            problems = "; ".join(lack.problem for lack in self._lacks)
+            notes.append(f"Nothing is measured on the target: {problems}. See `edgeprune doctor`.")
+        return notes
+
+
+def _call_once(link: Link, name: str, **arguments: Any) -> Any:
+    with start_agent(link) as agent:
+        return agent.call(name, **arguments)
+
+
+def _existing(path: Path) -> Path:
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}.")
+    return Path(path)
