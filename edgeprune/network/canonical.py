@@ -1,0 +1,159 @@
+"""Rewrites a freshly traced graph into the few forms that pruning and training work on."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from edgeprune.network.core import (
+    Network,
+    add_stored,
+    args_of,
+    inputs_of,
+    is_stored,
+    op_name,
+    shape_of,
+    store,
+    tensor_of,
+)
+
+aten = torch.ops.aten
+
+RESHAPES = {"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "unflatten", "squeeze"}
+IDENTITIES = {"alias", "clone", "contiguous", "detach", "lift_fresh_copy"}
+DROPOUTS = {"dropout", "feature_dropout", "alpha_dropout"}
+FILLS = {"new_zeros": 0, "new_ones": 1, "new_full": None}
+RANDOM = torch.Tag.nondeterministic_seeded
+
+
+def needs_functionalizing(graph: fx.Graph) -> bool:
+    """Whether the graph writes in place in a way that renaming `relu_` to `relu` would get wrong."""
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    sharing: dict[StorageWeakRef, list[fx.Node]] = {}
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return True
+        value = node.meta.get("val")
+        aliases = (
+            sharing.setdefault(StorageWeakRef(value.untyped_storage()), []) if torch.is_tensor(value) else []
+        )
+        if _writes(node):
+            read_later = any(order[user] > order[node] for alias in aliases for user in alias.users)
+            if read_later or _pure_twin(node) is None:
+                return True
+        aliases.append(node)
+    return False
+
+
+def _writes(node: fx.Node) -> bool:
+    return op_name(node).endswith("_") and not op_name(node).startswith("__")
+
+
+def _pure_twin(node: Any) -> Any:
+    return getattr(getattr(aten, op_name(node)[:-1], None), node.target._overloadname, None)
+
+
+def canonicalize(net: Network, traced_batch: int) -> None:
+    for node in list(net.graph.nodes):
+        if isinstance(node.target, torch._ops.OpOverload):
+            if _writes(node):
+                node.target = _pure_twin(node)
+            _spell_out_arguments(node)
+            _unify(node, traced_batch)
+    _fold_constants(net, traced_batch)
+    _free_batch(net, traced_batch)
+    _follow_training_mode(net)
+
+
+def _spell_out_arguments(node: Any) -> None:
+    kwargs = dict(node.kwargs)
+    missing = [argument for argument in node.target._schema.arguments if not argument.kwarg_only]
+    rest = [kwargs.pop(argument.name, argument.default_value) for argument in missing[len(node.args) :]]
+    node.args, node.kwargs = (*node.args, *rest), kwargs
+
+
+def _unify(node: fx.Node, batch: int) -> None:
+    """Give one form to ops that do the same thing."""
+    name, args = op_name(node), args_of(node)
+    no_op_cast = name in ("to", "type_as", "_to_copy") and node.meta["dtype"] == args[0].meta["dtype"]
+    if name in IDENTITIES or no_op_cast or (name in DROPOUTS and args[1] == 0):
+        node.replace_all_uses_with(args[0])
+    elif name in RESHAPES and node.meta["dtype"] == args[0].meta["dtype"]:
+        # reshape, unlike view, takes any memory layout, so the network can train channels-last.
+        shape = list(shape_of(node))
+        following = [axis for axis, size in enumerate(shape) if size and size % batch == 0]
+        if following and (len(following) == 1 or batch == 1) and not is_stored(args[0]):
+            shape[following[0]] = -1
+        node.target, node.args = aten.reshape.default, (args[0], shape)
+    elif name in FILLS:
+        # These read only the type of their first argument, so they are constants.
+        value = args[2] if name == "new_full" else FILLS[name]
+        node.target, node.args, node.kwargs = (
+            aten.full.default,
+            (args[1], value),
+            {"dtype": node.meta["dtype"]},
+        )
+    elif name == "_native_batch_norm_legit_no_training":
+        node.target, node.args = aten.batch_norm.default, (*args[:5], False, *args[5:], True)
+        for item in list(node.users):
+            node.meta = node.meta or item.meta
+            item.replace_all_uses_with(node)
+
+
+def _fold_constants(net: Network, batch: int) -> None:
+    """Replace whatever does not depend on the input (anchors, masks, standardised weights) by its value."""
+    net.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    values: dict[fx.Node, Any] = {}
+    origins: dict[fx.Node, str | None] = {}  # A parameter that the value comes from.
+    for node in net.graph.nodes:
+        if is_stored(node):
+            values[node] = tensor_of(net, node)
+            origins[node] = node.target if isinstance(values[node], nn.Parameter) else None
+        elif node.op == "call_function" and all(source in values for source in node.all_input_nodes):
+            batched = batch > 1 and any(size % batch == 0 for size in node.meta.get("shape", ()))
+            if not batched and RANDOM not in getattr(node.target, "tags", ()):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                with torch.no_grad():
+                    values[node] = node.target(*args, **kwargs)
+                origins[node] = next(filter(None, map(origins.get, node.all_input_nodes)), None)
+    for node, value in values.items():
+        if node.op == "call_function" and isinstance(value, Tensor) and set(node.users) - set(values):
+            name = f"{origins[node]}_folded" if origins[node] else f"constants.{node.name}_value"
+            trainable = bool(origins[node]) and value.is_floating_point()
+            constant = add_stored(net, node, name, value.contiguous().clone(), trainable)
+            constant.meta = node.meta
+            node.replace_all_uses_with(constant)
+    net.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+
+
+def _free_batch(net: Network, batch: int) -> None:
+    """Replace each literal that is a multiple of the traced batch size by that multiple of the real one."""
+    if batch == 1:
+        return
+    graph, first = net.graph, inputs_of(net)[0]
+
+    def freed(value: Any) -> Any:
+        if type(value) is not int or value <= 0 or value % batch or value >= 1 << 40:
+            return value
+        size = graph.call_function(aten.sym_size.int, (first, 0))
+        return size if value == batch else graph.call_function(operator.mul, (size, value // batch))
+
+    for node in list(graph.nodes):
+        if isinstance(node.target, torch._ops.OpOverload):
+            with graph.inserting_before(node):
+                node.args = fx.node.map_aggregate(node.args, freed)
+
+
+def _follow_training_mode(net: Network) -> None:
+    """Make BatchNorm and dropout obey train() and eval() again."""
+    for node in list(net.graph.nodes):
+        args = args_of(node)
+        has_statistics = op_name(node) == "batch_norm" and is_stored(args[3]) and not args[5]
+        if has_statistics or op_name(node) in DROPOUTS:
+            with net.graph.inserting_before(node):
+                node.update_arg(5 if has_statistics else 2, net.graph.create_node("get_attr", "training"))
+        if has_statistics:
+            for statistic in args[3:5]:
+                store(net, statistic.target, tensor_of(net, statistic), trainable=False)

@@ -1,0 +1,117 @@
+"""A Network on disk: graph.json and weights.safetensors. Nothing is pickled, and loading runs no code."""
+
+import json
+import operator
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import fx
+
+from edgeprune.errors import InputError
+from edgeprune.files import atomic, write_text
+from edgeprune.network.core import Network, annotate, assemble
+
+FORMAT = 1
+GRAPH, WEIGHTS = "graph.json", "weights.safetensors"
+
+_OPERATORS = {"getitem": operator.getitem, "mul": operator.mul}
+_TORCH_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+_FILE_OPS = ("aten.from_file", "aten.save")
+# torch.fx pastes names into Python source, so a file may hold only harmless ones.
+_NAME = re.compile(r"[\w.\- /:]+")
+
+
+def save(net: Network, folder: Path) -> None:
+    nodes = []
+    for node in net.graph.nodes:
+        target = getattr(node.target, "__name__", "") if node.target in _OPERATORS.values() else node.target
+        entry = {
+            "name": node.name,
+            "op": node.op,
+            "target": str(target),
+            "args": list(map(_encode, node.args)),
+        }
+        entry["kwargs"] = {key: _encode(value) for key, value in node.kwargs.items()}
+        if node.op == "placeholder":
+            entry.update(shape=node.meta["shape"], dtype=_encode(node.meta["dtype"]))
+        nodes.append(entry)
+    with atomic(folder / WEIGHTS) as scratch:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}, scratch)
+    trainable = [name for name, _ in net.named_parameters()]
+    write_text(folder / GRAPH, json.dumps({"format": FORMAT, "trainable": trainable, "nodes": nodes}))
+
+
+def load(folder: Path) -> Network:
+    try:
+        saved = json.loads((folder / GRAPH).read_bytes())
+        if saved["format"] > FORMAT:
+            raise InputError(f"{folder} is in format {saved['format']}, from a newer edgeprune. Upgrade it.")
+        graph, weights = _read_graph(saved["nodes"]), load_file(folder / WEIGHTS)
+        tensors = {name: weights[name] for name in (*saved["trainable"], *weights)}  # In the saved order.
+        return annotate(assemble(graph, tensors, set(saved["trainable"])))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"{folder} does not hold a whole saved model: {error}") from error
+
+
+def _read_graph(entries: list[dict[str, Any]]) -> fx.Graph:
+    graph, nodes = fx.Graph(), dict[str, fx.Node]()
+    for entry in entries:
+        op, target = entry["op"], entry["target"]
+        words = [entry["name"], *entry["kwargs"], *([target] if op == "placeholder" else [])]
+        known = op in ("placeholder", "get_attr", "call_function", "output")
+        if not (known and _NAME.fullmatch(target) and all(word.isidentifier() for word in words)):
+            raise ValueError(f"the node {entry['name']!r} is malformed")
+        node = nodes[entry["name"]] = graph.create_node(
+            op,
+            _function(target) if op == "call_function" else target,
+            tuple(_decode(value, nodes) for value in entry["args"]),
+            {key: _decode(value, nodes) for key, value in entry["kwargs"].items()},
+            entry["name"],
+        )
+        if op == "placeholder":
+            node.meta.update(shape=tuple(entry["shape"]), dtype=_decode(entry["dtype"], nodes))
+    return graph
+
+
+def _function(name: str) -> Any:
+    if name in _OPERATORS:
+        return _OPERATORS[name]
+    function = operator.attrgetter(name)(torch.ops)
+    if not isinstance(function, torch._ops.OpOverload) or str(function).startswith(_FILE_OPS):
+        raise ValueError(f"{name} is not a tensor operation")
+    return function
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, fx.Node):
+        return {"node": value.name}
+    if isinstance(value, _TORCH_ENUMS):
+        return {"torch": str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, dict):
+        return {"dict": [[key, _encode(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": list(map(_encode, value))}
+    return list(map(_encode, value)) if isinstance(value, list) else value
+
+
+def _decode(value: Any, nodes: dict[str, fx.Node]) -> Any:
+    match value:
+        case {"node": name}:
+            return nodes[name]
+        case {"torch": name} if isinstance(getattr(torch, name), _TORCH_ENUMS):
+            return getattr(torch, name)
+        case {"device": name}:
+            return torch.device(name)
+        case {"dict": pairs}:
+            return {key: _decode(item, nodes) for key, item in pairs}
+        case {"tuple": items}:
+            return tuple(_decode(item, nodes) for item in items)
+        case list():
+            return [_decode(item, nodes) for item in value]
+    return value
