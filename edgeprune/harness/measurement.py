@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from statistics import median
+from typing import Annotated
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from edgeprune.harness.statistics import Estimate, percentile, sequential_median
+
+Samples = Annotated[list[Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)]
 
 
 class Round(BaseModel):
     """One fresh process. Bursts of the same index in other models' rounds ran just before or after."""
 
-    bursts_ms: list[list[float]]
-    total_ms: list[float]
+    batch_size: int
+    bursts_ms: list[Samples] = Field(min_length=1)
+    total_ms: Samples
     memory_bytes: int
     power_w: float | None = None
 
@@ -52,12 +57,13 @@ class Measurement(BaseModel):
     end_to_end: Latency
     items_per_second: float
     memory_bytes: int
-    size_bytes: int
+    size_bytes: int = Field(gt=0)
     power_w: float | None
-    rounds: list[Round]
+    rounds: list[Round] = Field(min_length=1)
 
     @classmethod
-    def of(cls, rounds: Sequence[Round], batch_size: int, size_bytes: int) -> "Measurement":
+    def of(cls, rounds: Sequence[Round], size_bytes: int) -> "Measurement":
+        batch_size = rounds[0].batch_size
         totals = [one.total_ms for one in rounds]
         watts = [one.power_w for one in rounds if one.power_w is not None]
         return cls(
@@ -65,7 +71,7 @@ class Measurement(BaseModel):
             latency=Latency.of([one.samples_ms for one in rounds]),
             end_to_end=Latency.of(totals),
             items_per_second=1000 * batch_size / float(np.mean(np.concatenate(totals))),
-            memory_bytes=int(np.median([one.memory_bytes for one in rounds])),
+            memory_bytes=int(median(one.memory_bytes for one in rounds)),
             size_bytes=size_bytes,
             power_w=float(np.mean(watts)) if watts else None,
             rounds=list(rounds),
@@ -78,7 +84,8 @@ def latency_ratio(rounds: Sequence[Round], baseline: Sequence[Round]) -> Estimat
     Neighbouring bursts are divided first, so whatever slowed the machine for both cancels.
     """
     ratios = [
-        np.median(np.median(ours.bursts_ms, axis=1) / np.median(theirs.bursts_ms, axis=1))
+        # Models that had to be measured in separate groups can have different numbers of bursts.
+        median(median(a) / median(b) for a, b in zip(ours.bursts_ms, theirs.bursts_ms, strict=False))
         for ours, theirs in zip(rounds, baseline, strict=True)
     ]
     return sequential_median(ratios)

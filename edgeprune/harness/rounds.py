@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 from edgeprune import progress
 from edgeprune.device import Device, Session, Timing
@@ -56,9 +56,7 @@ def measure(
                 rounds[name].append(result)
             ends.append(time.monotonic())
             show(ends[-1] - ends[0])
-    return {
-        name: Measurement.of(rounds[name], batch_size, path.stat().st_size) for name, path in models.items()
-    }
+    return {name: Measurement.of(rounds[name], path.stat().st_size) for name, path in models.items()}
 
 
 def _out_of_time(ends: Sequence[float], seconds: float) -> bool:
@@ -81,7 +79,7 @@ def _round(models: Mapping[str, Path], device: Device, plan: _Plan, index: int) 
 
 def _take_turns(paths: Sequence[Path], device: Device, plan: _Plan) -> list[Round]:
     with ExitStack() as stack:
-        sessions, run_ms, memory = [], [], []
+        sessions, run_ms = [], []
         seconds = plan.timing_seconds
         for path in paths:
             started = time.monotonic()
@@ -90,10 +88,8 @@ def _take_turns(paths: Sequence[Path], device: Device, plan: _Plan) -> list[Roun
             seconds = max(seconds, min((time.monotonic() - started) / 4, MAX_TIMING_SECONDS))
             sessions.append(session)
             run_ms.append(max(_warm_up(session, seconds * WARM_UP_SHARE), plan.interval_ms))
-            # A GPU's memory is read for the whole device, so it is read before the next process starts.
-            memory.append(session.memory_bytes())
         timings = _bursts(sessions, run_ms, seconds, plan)
-    return [_record(bursts, used) for bursts, used in zip(timings, memory, strict=True)]
+        return [_record(*pair, alone=len(paths) == 1) for pair in zip(sessions, timings, strict=True)]
 
 
 def _warm_up(session: Session, seconds: float) -> float:
@@ -106,7 +102,9 @@ def _bursts(
     sessions: Sequence[Session], run_ms: Sequence[float], seconds: float, plan: _Plan
 ) -> list[list[Timing]]:
     """Alternate forwards and backwards (A B B A), so that a steady drift favours no model."""
-    count = 2 * max(1, min(MAX_BURSTS // 2, int(1000 * seconds / max(run_ms) / 6)))
+    # As many pairs of bursts as leave the slowest model three runs in each.
+    pairs = max(1, min(MAX_BURSTS // 2, int(1000 * seconds / max(run_ms) / 6)))
+    count = 2 * pairs if len(sessions) > 1 else 1
     fewest = max(2, math.ceil(plan.min_samples / count))
     runs = [max(fewest, round(1000 * seconds / count / ms)) for ms in run_ms]
     timings: list[list[Timing]] = [[] for _ in sessions]
@@ -118,12 +116,13 @@ def _bursts(
     return timings
 
 
-def _record(bursts: Sequence[Timing], memory_bytes: int) -> Round:
+def _record(session: Session, bursts: Sequence[Timing], alone: bool) -> Round:
     """A burst's first run is left out: it refills the caches that the other models emptied."""
-    watts = [burst.power_w for burst in bursts if burst.power_w is not None]
     return Round(
+        batch_size=session.inputs[0].shape[0],  # a model with a fixed batch runs at its own
         bursts_ms=[burst.compute_ms[1:] for burst in bursts],
         total_ms=[ms for burst in bursts for ms in burst.total_ms[1:]],
-        memory_bytes=memory_bytes,
-        power_w=fmean(watts) if watts else None,
+        memory_bytes=session.memory_bytes(),
+        # A power sensor averages over more than a burst, so it cannot tell apart models that take turns.
+        power_w=bursts[0].power_w if alone else None,
     )

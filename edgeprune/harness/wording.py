@@ -1,0 +1,85 @@
+"""Results as plain text and rows of plain text, shared by the terminal and the CI reports."""
+
+from edgeprune.harness.limits import MIB, Check
+from edgeprune.harness.results import Entry, GateResult, Setup
+from edgeprune.harness.statistics import Estimate
+from edgeprune.tasks import Score
+
+CHECK_COLUMNS = ("Check", "Measured [95% interval]", "Limit", "Verdict")
+
+
+def printable(text: str) -> str:
+    """Names may hold control characters, which XML forbids and a terminal obeys."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def number(value: float) -> str:
+    return f"{value:.2f}" if abs(value) >= 1 or value == 0 else f"{value:.3g}"
+
+
+def with_interval(estimate: Estimate, unit: str) -> str:
+    text = f"{number(estimate.value)} {unit}"
+    if estimate.low is None or estimate.high is None:
+        return f"{text} [too few rounds]"
+    if estimate.low == estimate.high:
+        return text
+    return f"{text} [{number(estimate.low)}, {number(estimate.high)}]"
+
+
+def check_row(check: Check) -> tuple[str, str, str, str]:
+    bound = "at least" if check.key.startswith("min") else "at most"
+    limit = f"{bound} {check.limit:g} {check.unit}"
+    return check.name, with_interval(check.measured, check.unit), limit, check.verdict
+
+
+def headline(result: GateResult) -> str:
+    outcome = {"pass": "passed", "fail": "failed", "inconclusive": "inconclusive"}[result.verdict]
+    against = f" against {result.baseline}" if result.baseline else ""
+    return f"Gate {outcome}: {result.model}{against} on {result.setup.target}"
+
+
+def gate_details(result: GateResult) -> list[str]:
+    """The sentences under a gate's table."""
+    lines = []
+    if result.verdict == "inconclusive":
+        lines.append(
+            "The result is too close to the limit for this much noise. "
+            "Raise --seconds, use a quieter machine or widen the limit."
+        )
+    for role, measured in result.measurements.items():
+        latency = with_interval(measured.latency.p50, "ms")
+        lines.append(f"{role.capitalize()}: p50 {latency} over {len(measured.rounds)} rounds.")
+    for role, accuracy in result.accuracy.items():
+        lines.append(f"{role.capitalize()}: {accuracy.score.metric} {_score(accuracy.score)}.")
+    return [*lines, device_line(result.setup), *result.notes]
+
+
+def device_line(setup: Setup) -> str:
+    state = setup.device
+    facts = {**state.identity, **state.conditions, **state.versions}
+    return f"Measured on {setup.target}: " + "; ".join(f"{key} {value}" for key, value in facts.items())
+
+
+def figures(entry: Entry) -> dict[str, str]:
+    """An entry's figures by name; those that were not measured are left out."""
+    measured = entry.measurement
+    found = {name: with_interval(estimate, "ms") for name, estimate in measured.latency}
+    if measured.end_to_end != measured.latency:
+        found |= {f"{name} with copies": with_interval(value, "ms") for name, value in measured.end_to_end}
+    if entry.ratio:
+        found["time over first"] = with_interval(entry.ratio, "x")
+    if entry.setup.fps is None:
+        found["throughput"] = f"{measured.items_per_second:,.1f} items/s"
+    found["peak memory"] = f"{number(measured.memory_bytes / MIB)} MiB"
+    found["file size"] = f"{number(measured.size_bytes / MIB)} MiB"
+    if measured.power_w is not None:
+        found["power"] = f"{number(measured.power_w)} W"
+    if entry.accuracy:
+        found[entry.accuracy.score.metric] = _score(entry.accuracy.score)
+    runs = sum(len(one.total_ms) for one in measured.rounds)
+    return found | {"sampled": f"{runs:,} runs in {len(measured.rounds)} rounds"}
+
+
+def _score(score: Score) -> str:
+    estimate = Estimate(value=score.value, low=score.low, high=score.high)
+    return f"{with_interval(estimate, 'points')} on {score.count:,} samples"
