@@ -1,0 +1,68 @@
+"""Data for scoring a model that is already built, prepared as the preprocess.json beside it says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from edgeprune.data.folders import Layout
+from edgeprune.data.labels import imagenet_ids, match_outputs
+from edgeprune.data.opening import (
+    Shape,
+    check_shapes,
+    choose_pixels,
+    find,
+    held_out,
+    picture_settings,
+    unsplit,
+)
+from edgeprune.data.preprocess import Preprocess, read_preprocess
+from edgeprune.data.split import Dataset
+from edgeprune.errors import InputError
+
+
+def open_for_model(data: Any, model_path: Path, input_shapes: Sequence[Sequence[Any]]) -> Dataset:
+    """Shapes are batch first. Data with no val split are all val, unless they are what the model was built on."""
+    found, shapes = find(data), list(map(known_sides, input_shapes))
+    model_path = model_path / "model.onnx" if model_path.is_dir() else model_path
+    known = read_preprocess(model_path.parent) or Preprocess()
+    pixels, notes = None, []
+    if isinstance(found, Layout):
+        saved = known.image.model_dump() if known.image else {}
+        pixels = choose_pixels(found, saved | picture_settings(shapes[0]), settled=bool(saved))
+        if not saved:
+            notes.append(
+                f"No preprocess.json describes pictures for {model_path}: using ImageNet's mean and std."
+            )
+    dataset = unsplit(found, pixels, [f"input {n}" for n in range(len(shapes))])
+    if dataset.val is dataset.train and known.hold_out and known.hold_out.total == len(dataset.val):
+        dataset = held_out(dataset, known.hold_out)
+    check_shapes(dataset, shapes)
+    dataset, head = match_outputs(dataset, _first_output(model_path, known, dataset), known)
+    if head:  # A finished ImageNet model cannot be cut, so it is scored over all of its classes.
+        dataset, _ = match_outputs(dataset, (1000,), Preprocess(classes=imagenet_ids()))
+    return replace(dataset, remarks=(*dataset.remarks, *notes))
+
+
+def known_sides(shape: Sequence[Any]) -> Shape:
+    """A runtime's shape, with None for each side that is free."""
+    return [side if isinstance(side, int) and side > 0 else None for side in shape]
+
+
+def _first_output(model_path: Path, known: Preprocess, dataset: Dataset) -> tuple[int, ...]:
+    """Its shape for one sample: from the ONNX file, or for a lone engine from the classes."""
+    if (path := model_path.with_suffix(".onnx")).is_file():
+        import onnx
+
+        sides = onnx.load(path, load_external_data=False).graph.output[0].type.tensor_type.shape.dim
+        shape = tuple(side.dim_value for side in sides[1:])
+        if sides and all(shape):
+            return shape
+        if len(shape) == 3 and shape[0]:
+            return (shape[0], *dataset.val.batch([0]).inputs[0].shape[2:])
+    labels = dataset.val.batch([0]).labels
+    if labels is None or known.task == "regression":
+        return () if labels is None else labels.shape[1:]
+    if not (count := len(known.classes or dataset.classes)):
+        raise InputError(f"The shape of {model_path}'s output is unknown. Put its preprocess.json beside it.")
+    return (count, *labels.shape[-2:]) if labels.ndim > 2 else (count,)

@@ -1,0 +1,129 @@
+"""Samples as the rest of edgeprune sees them: batches by index, whatever they are read from."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from edgeprune.data.preprocess import Preprocess, Task
+from edgeprune.errors import InputError
+
+Indices = Sequence[int] | np.ndarray
+
+
+class Batch(NamedTuple):
+    inputs: tuple[np.ndarray, ...]
+    labels: np.ndarray | None
+
+
+class Source(Protocol):
+    """Random access to samples, with labels as the user stored them."""
+
+    labelled: bool
+    images: bool
+    strata: np.ndarray | None  # each sample's class, where that is known without reading the sample
+
+    def __len__(self) -> int: ...
+    def readable(self, rows: np.ndarray) -> np.ndarray: ...
+    def batch(self, rows: np.ndarray) -> Batch: ...
+    def labels(self, rows: np.ndarray) -> np.ndarray: ...
+    def notes(self) -> list[str]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Some rows of a source. Narrowing it is free, and all views share what has been decoded."""
+
+    source: Source
+    rows: np.ndarray
+    relabel: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def labelled(self) -> bool:
+        return self.source.labelled
+
+    @property
+    def images(self) -> bool:
+        """Whether the inputs are NCHW pictures, which may be shifted and flipped."""
+        return self.source.images
+
+    def batch(self, indices: Indices) -> Batch:
+        """Fresh arrays with a row for every index. Another sample of this split stands in for a broken file."""
+        rows = self.subset(indices).rows
+        sound = self.source.readable(rows)
+        if not sound.all():
+            rows = np.where(sound, rows, self._first_readable())
+        inputs, labels = self.source.batch(rows)
+        return Batch(inputs, None if labels is None else self.relabel(labels))
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        for start in range(0, len(self), size):
+            yield self.batch(np.arange(start, min(start + size, len(self))))
+
+    def readable(self) -> "Split":
+        """Without its broken files, for scoring. This decodes every picture."""
+        self._first_readable()
+        return replace(self, rows=self.rows[self.source.readable(self.rows)])
+
+    def subset(self, indices: Indices) -> "Split":
+        return replace(self, rows=self.rows[np.asarray(indices, dtype=np.int64)])
+
+    def sample(self, count: int, seed: int) -> "Split":
+        """Up to `count` samples in random order, each class in proportion."""
+        return self.partition(count, seed)[1]
+
+    def partition(self, count: int, seed: int) -> tuple["Split", "Split"]:
+        """The rest, and `sample(count, seed)`. With one seed, a larger sample starts with the smaller."""
+        random = np.random.default_rng(seed)
+        order = random.permutation(len(self))
+        if self.source.strata is not None:
+            order = order[_spread(self.source.strata[self.rows[order]], random)]
+        return self.subset(np.sort(order[count:])), self.subset(order[:count])
+
+    def _first_readable(self) -> int:
+        for row in self.rows:
+            if self.source.readable(row[None])[0]:
+                return row
+        raise InputError(" ".join(["No sample of the split could be read.", *self.source.notes()]))
+
+
+def _spread(strata: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """An order in which every class is spaced evenly, so that any leading part is stratified."""
+    _, classes, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    rank = np.empty(len(strata))
+    rank[np.argsort(classes, kind="stable")] = np.arange(len(strata))
+    rank -= (counts.cumsum() - counts)[classes]
+    return np.lexsort((random.random(len(strata)), (rank + 0.5) / counts[classes]))
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    train: Split
+    val: Split
+    preprocess: Preprocess
+    digest: Callable[[], str]  # of the samples; it looks at every file, so only when asked
+    remarks: tuple[str, ...] = ()
+
+    @property
+    def task(self) -> Task:
+        """What the model's first output is. A classifier given no labels is still "classification"."""
+        return self.preprocess.task
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.preprocess.classes
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the samples, the split and the preprocessing."""
+        return hashlib.sha256((self.digest() + self.preprocess.model_dump_json()).encode()).hexdigest()
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences for the user. Files are read on first use, so the list can grow during a run."""
+        return list(dict.fromkeys([*self.remarks, *self.train.source.notes(), *self.val.source.notes()]))

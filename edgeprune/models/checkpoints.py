@@ -1,0 +1,151 @@
+"""Finds a model's weights in a checkpoint, however it was wrapped and saved. A load is whole or refused."""
+
+import argparse
+import pickle
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from edgeprune.data.wording import dimensions, first_line, listing
+from edgeprune.errors import InputError
+from edgeprune.models.spec import Checkpoint
+
+State = dict[str, Tensor]
+
+# Parts of a name that wrappers add. "model" is often a real part too, so it is dropped only as a last resort.
+WRAPPERS = ((), ("module", "_orig_mod"), ("module", "_orig_mod", "model"))
+COUNTERS = re.compile(r"(^|\.)(total_ops|total_params|num_batches_tracked|n_averaged)$")
+TRAINING_STATE = re.compile(r"\w*(criterion|loss|optim|scheduler|scaler|metric|rng)\w*(\.|$)")
+AVERAGED = re.compile(r"(^|[._])(ema|swa)([._]|$)", re.IGNORECASE)
+# Plain values that training scripts save beside the weights. Rebuilding them runs no code from the file.
+HARMLESS: list[Any] = [
+    argparse.Namespace,
+    PosixPath,
+    np.dtype,
+    np.dtypes.Float64DType,
+    np.dtypes.Float32DType,
+]
+HARMLESS.append(np.float64(0).__reduce__()[0])
+
+
+def read_tensors(path: Path, allow_pickle: bool) -> State:
+    """Every tensor in the file, by its dotted path through the nested dicts."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals(HARMLESS):
+            return dict(_tensors(torch.load(path, map_location="cpu", weights_only=not allow_pickle)))
+    except Exception as error:  # A pickle can raise anything.
+        if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
+            raise InputError(
+                f"{path} holds pickled objects ({found[1]}), and opening those can run any code. "
+                "If you trust the file, add --allow-pickle; else save the state_dict alone."
+            ) from error
+        cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error)})"
+        raise InputError(f"{path} cannot be read as a checkpoint{cause}. Copy or save it again.") from error
+
+
+def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, nn.Module):
+        value = value.state_dict()
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _tensors(item, f"{name}.{key}" if name else str(key))
+
+
+def weight_sets(module: nn.Module, tensors: State, checkpoint: Checkpoint) -> dict[str, State]:
+    """Whole sets of weights under the module's own names, by the prefix they were found under.
+
+    There are two only when the file has raw and averaged weights; the averaged come first.
+    """
+    names = [name for name in module.state_dict() if not COUNTERS.search(name)]
+    tensors = {name: tensor for name, tensor in tensors.items() if not COUNTERS.search(name)}
+    if checkpoint.key:
+        tensors = _under(tensors, checkpoint)
+    # Each set in the file may be wrapped differently, so the rule that finds the most is taken.
+    sets = max((_matches(names, list(tensors), wrappers) for wrappers in WRAPPERS), key=len)
+    if not sets:
+        raise InputError(_mismatch(names, list(tensors), checkpoint.path))
+    used = {name for mapping in sets.values() for name in mapping.values()}
+    for prefix in sets:
+        extra = [n for n in tensors if n.startswith(prefix) and n not in used and tensors[n].ndim]
+        if extra := [name for name in extra if not TRAINING_STATE.match(name[len(prefix) :])]:
+            raise InputError(
+                f"{checkpoint.path} has weights that the model lacks: {listing(extra)}. "
+                "Give --model the architecture that it was saved from."
+            )
+    prefixes = sorted(sets, key=lambda prefix: not AVERAGED.search(prefix))
+    if [bool(AVERAGED.search(prefix)) for prefix in prefixes] not in ([True], [False], [True, False]):
+        raise InputError(
+            f"{checkpoint.path} holds several sets of weights: {listing(p.rstrip('.') for p in prefixes)}. "
+            f"Choose one, as in --weights {checkpoint.path}:{prefixes[0].rstrip('.')}."
+        )
+    return {p.rstrip("."): {name: tensors[theirs] for name, theirs in sets[p].items()} for p in prefixes}
+
+
+def _under(tensors: State, checkpoint: Checkpoint) -> State:
+    if chosen := {name: tensor for name, tensor in tensors.items() if name.startswith(f"{checkpoint.key}.")}:
+        return chosen
+    keys = dict.fromkeys(name.partition(".")[0] for name in tensors)
+    raise InputError(f"{checkpoint.path} has no weights under '{checkpoint.key}'. It has: {listing(keys)}.")
+
+
+def _bare(name: str, wrappers: tuple[str, ...]) -> str:
+    return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def _matches(names: list[str], theirs: list[str], wrappers: tuple[str, ...]) -> dict[str, dict[str, str]]:
+    """For each prefix under which all of `names` are found, the file's name for each."""
+    ours = {_bare(name, wrappers): name for name in names}
+    if not ours or len(ours) < len(names):
+        return {}
+    first, sets = next(iter(ours)), {}
+    for parts in (name.split(".") for name in theirs if f".{_bare(name, wrappers)}".endswith(f".{first}")):
+        # The longest prefix that serves. A shorter one does where a wrapper is on only some of the names.
+        for end in reversed(range(len(parts))):
+            if _bare(".".join(parts[end:]), wrappers) != first:
+                continue
+            prefix = "".join(f"{part}." for part in parts[:end])
+            found = {_bare(name[len(prefix) :], wrappers): name for name in theirs if name.startswith(prefix)}
+            if ours.keys() <= found.keys():
+                sets[prefix] = {name: found[bare] for bare, name in ours.items()}
+                break
+    return sets
+
+
+def _mismatch(names: list[str], theirs: list[str], path: Path) -> str:
+    tails = {
+        ".".join(parts[n:])
+        for parts in (_bare(t, WRAPPERS[-1]).split(".") for t in theirs)
+        for n in range(len(parts))
+    }
+    missing = [name for name in names if _bare(name, WRAPPERS[-1]) not in tails] or names
+    return (
+        f"{path} lacks {len(missing)} of the model's {len(names)} tensors: {listing(missing)}. "
+        f"It starts with: {listing(theirs[:3]) or 'no tensors'}. Give --model the architecture that it was saved from."
+    )
+
+
+def misfits(module: nn.Module, state: State) -> list[str]:
+    own = module.state_dict()
+    return [name for name, tensor in state.items() if tensor.shape != own[name].shape]
+
+
+def load_state(module: nn.Module, state: State, path: Path) -> None:
+    own = module.state_dict()
+    if wrong := misfits(module, state):
+        shapes = (
+            f"{name} is {dimensions(state[name].shape)}, not {dimensions(own[name].shape)}" for name in wrong
+        )
+        raise InputError(
+            f"{path} does not fit the model: {listing(shapes)}. Build the model with the same widths and classes."
+        )
+    module.load_state_dict(own | state)

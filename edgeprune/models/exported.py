@@ -1,0 +1,106 @@
+"""Opens a .pt2, after checking that it holds a graph and plain tensors and nothing else.
+
+torch.export.load unpickles parts of an archive, loads compiled libraries from it, evaluates its shape
+expressions, and pastes its names into Python source.
+"""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export.pt2_archive import PT2ArchiveReader
+
+from edgeprune.data.finished import known_sides
+from edgeprune.data.opening import Shape
+from edgeprune.data.wording import first_line
+from edgeprune.errors import InputError
+
+PLAIN_FILES = re.compile(
+    r"archive_format|archive_version|byteorder|\.data/\w+|extra/.*|models/model\.json|data/sample_inputs/model\.pt"
+    r"|data/weights/(weight_\d+|model_weights_config\.json)|data/constants/(tensor_\d+|model_constants_config\.json)"
+)
+NEVER_RUN = ("metadata", "guards_code", "torch_version")
+PLAIN_TEXT = re.compile(r"[\w .,:+\-/>]*")
+PLAIN_FIELDS = {
+    "expr_str": re.compile(
+        r"(Symbol\('[a-z]\d+'|(Integer|Add|Mul|Pow|Mod|FloorDiv|Max|Min|Equality|Unequality)\("
+        r"|(positive|integer|nonnegative)=True|[-\d), ])*"
+    ),
+    "target": re.compile(
+        r"torch\.ops\.(aten|higher_order)\.(?!from_file|save)[\w.]+|_operator\.(getitem|add|sub|mul|floordiv|mod|eq|ne|[lg][et])"
+    ),
+    "path_name": re.compile(r"(weight|tensor)_\d+"),
+    "type": re.compile(r"builtins\.(tuple|list|dict)|collections\.OrderedDict"),
+}
+RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default)
+
+
+def load_exported(path: Path, allow_pickle: bool) -> tuple[nn.Module, dict[str, Shape]]:
+    """The module and the shapes of its inputs."""
+    try:
+        if not allow_pickle and (hazard := next(_hazards(path), None)):
+            raise InputError(
+                f"{path} holds more than a graph and plain tensors ({hazard[:80]}), and opening it could run "
+                "any code. If you trust the file, add --allow-pickle."
+            )
+        with path.open("rb") as file:
+            module = torch.export.load(file).module(check_guards=False)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} cannot be read ({first_line(error)}). Write it again with torch.export.save."
+        ) from error
+    values = {node.name: node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")}
+    if not all(map(torch.is_tensor, values.values())):
+        raise InputError(f"{path} takes inputs that are not tensors. Export it with tensors only.")
+    shapes = {name: known_sides(value.shape) for name, value in values.items()}
+    _free_batch(module, next(iter(shapes.values()))[0])
+    return module, shapes
+
+
+def _free_batch(module: fx.GraphModule, batch: int | None) -> None:
+    """An export at a fixed batch size has that size written into its reshapes."""
+    module._forward_pre_hooks.clear()  # They refuse any other size.
+    for node in module.graph.nodes:
+        if batch and node.target in RESHAPES and (shape := list(node.meta["val"].shape)):
+            if all(isinstance(side, int) for side in shape) and shape[0] % batch == 0:
+                node.update_arg(1, [-1, *shape[1:]])
+    module.recompile()
+
+
+def _hazards(path: Path) -> Iterator[str]:
+    with PT2ArchiveReader(str(path)) as archive:
+        for name in archive.get_file_names():
+            if not PLAIN_FILES.fullmatch(name):
+                yield name
+            elif name.endswith(".json") and not name.startswith("extra/"):
+                yield from _odd_values(json.loads(archive.read_bytes(name)))
+            elif name.endswith(".pt") and (content := archive.read_bytes(name)):
+                try:
+                    torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+                except Exception:  # On any failure here, torch.export.load would unpickle in full.
+                    yield f"a pickle in {name}"
+
+
+def _odd_values(value: Any, key: str = "") -> Iterator[str]:
+    if key in NEVER_RUN:
+        return
+    if isinstance(value, str) and key in ("in_spec", "out_spec", "context"):
+        yield from _odd_values(json.loads(value))
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _odd_values(name)
+            yield from _odd_values(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _odd_values(item, key)
+    elif key == "use_pickle" and value:
+        yield "a pickled tensor"
+    elif isinstance(value, str) and not PLAIN_FIELDS.get(key, PLAIN_TEXT).fullmatch(value):
+        yield repr(value)

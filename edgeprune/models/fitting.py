@@ -1,0 +1,208 @@
+"""Fits a model and its data to each other: the input's size and colour, the task, the classes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from edgeprune import network, tasks
+from edgeprune.data import Arrays, Dataset, Preprocess, Run, Task
+from edgeprune.data.folders import Layout
+from edgeprune.data.labels import Head, match_outputs
+from edgeprune.data.opening import Found, check_shapes, choose_pixels, open_dataset, picture_settings
+from edgeprune.data.wording import dimensions, first_line, listing
+from edgeprune.errors import InputError
+from edgeprune.models import onnx_files
+from edgeprune.models.heads import change_head
+from edgeprune.models.loading import Loaded, load
+from edgeprune.models.spec import Spec
+from edgeprune.network import Network
+
+Model = Network | onnx.ModelProto
+SCORED_ON = 256
+
+
+class Request(NamedTuple):
+    found: Found
+    settings: dict[str, Any]  # the size, mean and std that the user gave
+    seed: int
+    new_head: bool
+    ignore_index: int | None
+
+
+class Fitted(NamedTuple):
+    model: Model
+    dataset: Dataset
+    notes: list[str]
+
+
+def fit(spec: Spec, request: Request) -> Fitted:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(request.seed)  # for untrained layers, and the user's samplers
+        versions = load(spec, request.settings.get("size"), request.new_head)
+        fitted = [_fit_one(loaded, request) for loaded in versions]
+    return fitted[0] if len(fitted) == 1 else _better(versions, fitted)
+
+
+def capture_alone(spec: Spec, size: tuple[int, int] | None) -> Model:
+    loaded = load(spec, size, training=True)[0]
+    if spec.kind == "folder" or isinstance(loaded.model, onnx.ModelProto):
+        return loaded.model
+    size = size or loaded.settings.get("size")
+    if loaded.shapes and all(all(shape[1:]) for shape in loaded.shapes):
+        choices = [[shape[1:] for shape in loaded.shapes]]
+    elif size:
+        choices = [[(channels, *size)] for channels in (3, 1)]
+    else:
+        raise InputError("The model names no input size. Give --input-size, such as 224.")
+    examples = [[np.zeros((2, *shape), np.float32) for shape in shapes] for shapes in choices]
+    chosen = _first_that_runs(_runner(loaded.model), examples, "Check --input-size.")
+    return network.capture(loaded.model, tuple(map(torch.from_numpy, examples[chosen])))
+
+
+def _fit_one(loaded: Loaded, request: Request) -> Fitted:
+    run, notes = _runner(loaded.model), list(loaded.notes)
+    dataset = _open(loaded, request, run)
+    if request.settings and dataset.preprocess.image is None:
+        notes.append("Arrays reach the model as they are, so --input-size, --mean and --std are not used.")
+    example, known = _example(dataset), _known(loaded, request, dataset, run)
+    dataset, head = match_outputs(dataset, run(example)[0].shape[1:], known, request.new_head)
+    if not dataset.val.labelled:
+        way = (
+            "closeness to"
+            if dataset.task in ("unlabelled", "regression")
+            else "how often its top class agrees with"
+        )
+        notes.append(f"The data have no labels, so the model is scored by {way} the original.")
+    if isinstance(model := loaded.model, onnx.ModelProto):
+        onnx_files.fix_sizes(model, example)
+    else:
+        model = network.capture(model, tuple(torch.tensor(array).contiguous() for array in example))
+    if head:
+        notes.append(_change_head(model, head))
+    return Fitted(model, dataset, notes)
+
+
+def _open(loaded: Loaded, request: Request, run: Run) -> Dataset:
+    """The data, in the first colour mode that the model accepts."""
+    choices: list[Any] = [None]
+    if isinstance(request.found, Layout):
+        fixed = picture_settings(loaded.shapes[0]) if loaded.shapes else {}
+        settings = loaded.settings | fixed | request.settings
+        colours = [settings["colour"]] if "colour" in settings else ["RGB", "grey"]
+        settled = loaded.known.image is not None
+        choices = [choose_pixels(request.found, _in(colour, settings), settled=settled) for colour in colours]
+    datasets = [
+        open_dataset(request.found, c, loaded.inputs, request.seed, loaded.known.hold_out) for c in choices
+    ]
+    if loaded.shapes:
+        check_shapes(datasets[0], loaded.shapes)
+    step = (
+        "Give the --input-size that it was trained at."
+        if choices[0]
+        else "Store the arrays as it takes them."
+    )
+    return datasets[_first_that_runs(run, list(map(_example, datasets)), step)]
+
+
+def _in(colour: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """An RGB mean and std, as a timm model built with one channel still carries, become their averages."""
+    averages = {
+        key: np.mean(settings[key]) for key in ("mean", "std") if key in settings and colour == "grey"
+    }
+    return settings | averages | {"colour": colour}
+
+
+def _example(dataset: Dataset) -> Arrays:
+    return dataset.train.batch([0, len(dataset.train) - 1]).inputs
+
+
+def _first_that_runs(run: Run, examples: list[Any], step: str) -> int:
+    errors = []
+    for index, example in enumerate(examples):
+        try:
+            # A flatten with -1 for the batch turns a wrong size into more rows, and raises nothing.
+            if (rows := len(run(example)[0])) != len(example[0]):
+                raise ValueError(f"{len(example[0])} samples gave {rows} rows of output")
+            return index
+        except Exception as error:  # The user's model can raise anything.
+            errors.append(error)
+    # A complaint about the number of channels says nothing of why the other colour mode failed.
+    index = min(range(len(errors)), key=lambda n: "channels, but got" in str(errors[n]))
+    shapes = listing(dimensions(array.shape[1:]) for array in examples[index])
+    raise InputError(
+        f"The model fails on input of {shapes} ({first_line(errors[index])}). {step}"
+    ) from errors[index]
+
+
+def _runner(model: nn.Module | onnx.ModelProto) -> Run:
+    if isinstance(model, onnx.ModelProto):
+        return onnx_files.runner(model)
+    for part in model.cpu().float().modules():
+        part.training = False  # An exported module refuses eval().
+
+    def run(arrays: Arrays) -> Arrays:
+        with torch.no_grad():
+            outputs = model(*(torch.tensor(array).contiguous() for array in arrays))
+        return [output.numpy() for output in network.flatten(outputs)]
+
+    return run
+
+
+def _known(loaded: Loaded, request: Request, dataset: Dataset, run: Run) -> Preprocess:
+    """What came with the model, and what the user and a trial run add to it."""
+    facts: dict[str, Any] = {} if request.ignore_index is None else {"ignore_index": request.ignore_index}
+    if not dataset.val.labelled and loaded.known.task == "unlabelled":
+        sample = dataset.train.sample(32, request.seed)
+        facts["task"] = _apparent_task(
+            [run(batch.inputs) for batch in sample.batches(4)], _example(dataset)[0]
+        )
+    return loaded.known.model_copy(update=facts)
+
+
+def _apparent_task(batches: list[Arrays], example: np.ndarray) -> Task:
+    """Whether the output is class scores. In doubt it is not: closeness is a sound score for any output."""
+    output = np.concatenate([outputs[0] for outputs in batches])
+    # Up to four channels may be a box or a picture, and embeddings come in multiples of 64.
+    if (
+        output.ndim < 2
+        or output.shape[1] < 5
+        or output.shape[1] % 64 == 0
+        or len(np.unique(output.argmax(1))) < 3
+    ):
+        return "unlabelled"
+    if any(other.shape != batches[0][0].shape for other in batches[0]):
+        return "unlabelled"
+    if output.ndim == 2:
+        return "classification"
+    return "segmentation" if output.ndim == 4 and output.shape[2:] == example.shape[2:] else "unlabelled"
+
+
+def _change_head(model: Model, head: Head) -> str:
+    if not isinstance(model, onnx.ModelProto):
+        change_head(model, head)
+    elif head.rows:
+        onnx_files.keep_classes(model, head.rows)
+    else:
+        raise InputError("An ONNX model cannot be trained. Give --model its PyTorch form.")
+    if head.rows:
+        return f"Cut the ImageNet head to the {head.width} classes in the data."
+    return f"Put a new head of {head.width} classes on the model."
+
+
+def _better(versions: list[Loaded], fitted: list[Fitted]) -> Fitted:
+    """The averaged weights, unless the raw ones are clearly better: an average can lag far behind."""
+    chosen, figures = 0, "with no labels to score them on"
+    if (dataset := fitted[0].dataset).train.labelled:
+        sample = dataset.train.sample(SCORED_ON, 0)
+        averaged, raw = (tasks.evaluate(_runner(one.model), sample, dataset.task) for one in fitted)
+        chosen = int(raw.low > averaged.high)
+        figures = f"which score {averaged.value:.1f} and {raw.value:.1f} {raw.metric} on {raw.count} training samples"
+    first, second = (loaded.weights for loaded in versions)
+    note = (
+        f"The checkpoint has averaged ('{first}') and raw ('{second}') weights, {figures}. "
+        f"Took the {('averaged', 'raw')[chosen]}; choose with --weights FILE:KEY."
+    )
+    return fitted[chosen]._replace(notes=[*fitted[chosen].notes, note])

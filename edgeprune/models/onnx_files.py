@@ -1,0 +1,71 @@
+"""An ONNX file as the model: its inputs, a trial run, and a cut of its classes."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from edgeprune.data import Arrays, Run
+from edgeprune.data.finished import known_sides
+from edgeprune.data.opening import Shape
+from edgeprune.data.wording import first_line
+from edgeprune.errors import InputError
+
+
+def read(path: Path) -> tuple[onnx.ModelProto, dict[str, Shape]]:
+    """The model and the shapes of its inputs."""
+    try:
+        model = onnx.load(path, format="protobuf")
+        return model, {value.name: known_sides(value.shape) for value in _session(model).get_inputs()}
+    except Exception as error:  # protobuf, onnx and ONNX Runtime share no base class for their errors
+        raise InputError(
+            f"{path} is not a valid ONNX model ({first_line(error)}). Export or copy it again."
+        ) from error
+
+
+def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+def runner(model: onnx.ModelProto) -> Run:
+    """Runs one sample at a time, repeated to fill the batch where the model fixes its size."""
+    session = _session(model)
+    inputs = session.get_inputs()
+    batch = known_sides(inputs[0].shape)[0] or 1
+
+    def run(arrays: Arrays) -> Arrays:
+        results = [
+            session.run(
+                None, {value.name: np.stack([a] * batch) for value, a in zip(inputs, sample, strict=True)}
+            )
+            for sample in zip(*arrays, strict=True)
+        ]
+        return [np.concatenate([part[:1] for part in parts]) for parts in zip(*results, strict=True)]
+
+    return run
+
+
+def fix_sizes(model: onnx.ModelProto, example: Arrays) -> None:
+    """Give every free side but the batch the size that the data have."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    for value, array in zip((v for v in model.graph.input if v.name not in stored), example, strict=True):
+        for side, size in zip(value.type.tensor_type.shape.dim[1:], array.shape[1:], strict=True):
+            side.dim_value = size
+
+
+def keep_classes(model: onnx.ModelProto, rows: list[int]) -> None:
+    graph = model.graph
+    output = graph.output[0]
+    whole, kept = f"{output.name}_all_classes", f"{output.name}_kept_classes"
+    for names in (names for node in graph.node for names in (node.input, node.output)):
+        names[:] = [whole if name == output.name else name for name in names]
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array(rows, np.int64), kept))
+    graph.node.append(onnx.helper.make_node("Gather", [whole, kept], [output.name], kept, axis=1))
+    del graph.value_info[:]
+    if sides := output.type.tensor_type.shape.dim:
+        sides[1].dim_value = len(rows)

@@ -1,0 +1,78 @@
+"""What `--model` and `--weights` name, checked without importing torch."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from edgeprune.errors import InputError
+
+Kind = Literal["module", "timm", "torchvision", "factory", "pt2", "folder", "onnx"]
+FORMS = "timm:NAME, torchvision:NAME, FILE.py:factory, package.module:factory, a .pt2, an .onnx, or a folder written by train or build"
+CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    key: str | None = None  # which set of weights, where the file has several
+
+
+class Spec(NamedTuple):
+    kind: Kind
+    source: Any  # a name, a path or the module itself
+    weights: Checkpoint | None = None
+    allow_pickle: bool = False
+
+
+def parse(model: Any, weights: str | os.PathLike[str] | None, allow_pickle: bool) -> Spec:
+    kind, source = _model(model)
+    if kind == "onnx" and weights is not None:
+        raise InputError("An ONNX file holds its own weights. Leave out --weights.")
+    return Spec(kind, source, None if weights is None else _checkpoint(str(weights)), allow_pickle)
+
+
+def _model(model: Any) -> tuple[Kind, Any]:
+    if not isinstance(model, str | os.PathLike):
+        if not hasattr(model, "named_modules"):
+            raise InputError(f"The model is a {type(model).__name__}. Pass an nn.Module, or {FORMS}.")
+        return "module", model
+    text = str(model)
+    if text.startswith("timm:"):
+        return "timm", text.removeprefix("timm:")
+    if text.startswith("torchvision:"):
+        return "torchvision", text.removeprefix("torchvision:")
+    path = Path(text).expanduser()
+    if not path.exists() and (match := re.fullmatch(r"(.+):([\w.]+)(?:\(\))?", text)):
+        if match[1].endswith(".py") and not Path(match[1]).expanduser().is_file():
+            raise InputError(f"There is no file {match[1]}. Check --model.")
+        return "factory", (match[1], match[2])
+    return _stored(path)
+
+
+def _stored(path: Path) -> tuple[Kind, Path]:
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise InputError(f"There is no model '{path}'. --model takes {FORMS}.")
+    if path.is_dir():
+        for folder in (path / "pruned", path / "model", path):
+            if (folder / "graph.json").is_file():
+                return "folder", folder
+        raise InputError(f"{path} holds no saved PyTorch model. --model takes {FORMS}.")
+    if suffix == ".py":
+        raise InputError(f"Name the function in {path} that returns the model: --model {path}:factory.")
+    if suffix in CHECKPOINTS:
+        raise InputError(
+            f"{path} is a checkpoint, which does not say how to build the model. "
+            f"Use --model FILE.py:factory (or timm:NAME) --weights {path}."
+        )
+    if suffix not in (".pt2", ".onnx"):
+        raise InputError(f"{path} is not a kind of model that edgeprune reads. --model takes {FORMS}.")
+    return "pt2" if suffix == ".pt2" else "onnx", path
+
+
+def _checkpoint(text: str) -> Checkpoint:
+    name, _, key = text.rpartition(":")
+    for checkpoint in (Checkpoint(Path(text).expanduser()), Checkpoint(Path(name).expanduser(), key)):
+        if checkpoint.path.is_file():
+            return checkpoint
+    raise InputError(f"There is no checkpoint file '{text}'. Check --weights.")

@@ -1,0 +1,32 @@
+"""The training loss against labels, for each task."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from edgeprune.data import IGNORE, Task
+
+
+def label_loss(task: Task, outputs: Sequence[Tensor], labels: Tensor) -> Tensor:
+    """The loss of the model's first output, in float32 whatever the precision of training."""
+    output = outputs[0].float()
+    if task == "classification":
+        return _cross_entropy(output.reshape(len(labels), -1), labels).mean()
+    if task == "segmentation":
+        if output.shape[2:] != labels.shape[1:]:
+            output = F.interpolate(output, labels.shape[1:], mode="bilinear")
+        labelled = labels != IGNORE
+        return (_cross_entropy(output, labels * labelled) * labelled).sum() / labelled.sum().clamp(min=1)
+    return F.mse_loss(output, labels.reshape(output.shape))
+
+
+def _cross_entropy(output: Tensor, labels: Tensor) -> Tensor:
+    """Takes logits, or probabilities from a model that ends in a softmax or sigmoid."""
+    bounded = bool(output.min() >= 0 and output.max() <= 1)
+    if output.shape[1] == 1:
+        logits = output.logit(1e-6) if bounded else output
+        return F.binary_cross_entropy_with_logits(logits[:, 0], labels.float(), reduction="none")
+    if bounded and (output.sum(1) - 1).abs().max() < 0.02:
+        output = output.clamp(min=1e-12).log()
+    return F.cross_entropy(output, labels, reduction="none")

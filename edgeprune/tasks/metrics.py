@@ -1,0 +1,84 @@
+"""Metrics as points for each sample, whose mean is the metric. Two models can so be compared in pairs."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from edgeprune.data import IGNORE, Arrays
+
+
+def predicted_classes(output: np.ndarray) -> np.ndarray:
+    """The winner along axis 1. A lone channel is the logit, or else the probability, of class 1."""
+    output = output[:, None] if output.ndim == 1 else output
+    if output.shape[1] > 1:
+        winners = output.argmax(1)
+    else:
+        winners = (output[:, 0] > (0.5 if output.min() >= 0 and output.max() <= 1 else 0)).astype(np.int64)
+    # argmax makes class 0 of NaN, which would earn a broken model points.
+    return np.where(np.isnan(output).any(1), -1, winners)
+
+
+def matches(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """The share of each sample's predictions, one or a picture of them, that equal the truth."""
+    shares = [(ours.reshape(len(ours), -1) == truth.reshape(len(ours), -1)).mean(1) for ours, truth in pairs]
+    return 100 * np.concatenate(shares)
+
+
+def mean_iou(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, float]:
+    """Points for each picture, and the mIoU of always answering the commonest class.
+
+    IoU is a ratio of sums over all pictures, so a picture's points are its first-order share in it:
+    the mean over classes of IoU + (intersection - IoU * union) / mean union.
+    """
+    counts = np.array([_overlap(*one) for ours, masks in pairs for one in zip(ours, masks, strict=True)])
+    counts = counts[..., counts[:, 1].any(0)]
+    shared, union, truth = counts.transpose(1, 0, 2)
+    if not truth.any():
+        return np.zeros(len(counts)), 0.0
+    iou = shared.sum(0) / union.sum(0)
+    points = (iou + (shared - iou * union) / union.mean(0)).mean(1)
+    return 100 * points, 100 * truth.sum(0).max() / truth.sum() / truth.any(0).sum()
+
+
+def _overlap(ours: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:
+    if ours.shape != mask.shape:
+        centres = (
+            (np.arange(big) + 0.5) * small // big for small, big in zip(ours.shape, mask.shape, strict=True)
+        )
+        ours = ours[np.ix_(*(centre.astype(int) for centre in centres))]
+    labelled = mask != IGNORE
+    ours, mask = ours[labelled], mask[labelled]
+    shared, said, truth = (np.bincount(a, minlength=256) for a in (mask[ours == mask], ours[ours >= 0], mask))
+    return shared, said + truth - shared, truth
+
+
+def closeness(pairs: Iterable[tuple[Arrays, Arrays]]) -> np.ndarray:
+    """R squared of each channel, floored at 0 and averaged, for the output where that is lowest.
+
+    Each channel is judged against its own variance, so boxes in pixels cannot hide scores in 0 to 1.
+    """
+    moments = [[_moments(*one) for one in zip(ours, truth, strict=True)] for ours, truth in pairs]
+    return min(
+        (_explained(np.concatenate(batches, axis=1)) for batches in zip(*moments, strict=True)), key=np.mean
+    )
+
+
+def _moments(ours: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Squared error, and the truth's mean and variance, for each sample and channel."""
+    ours, truth = _by_channel(ours.reshape(truth.shape)), _by_channel(truth)
+    error = np.nan_to_num(np.square(ours - truth).mean(2), nan=1e30, posinf=1e30)
+    return np.stack([error, truth.mean(2), truth.var(2)])
+
+
+def _by_channel(output: np.ndarray) -> np.ndarray:
+    # Detectors put their few channels before or after their many anchors.
+    if output.ndim == 3 and output.shape[2] < output.shape[1]:
+        output = output.swapaxes(1, 2)
+    return output.reshape(len(output), output.shape[1] if output.ndim > 1 else 1, -1).astype(np.float64)
+
+
+def _explained(moments: np.ndarray) -> np.ndarray:
+    error, mean, variance = moments
+    # The last terms forgive rounding in a channel that never varies.
+    spread = variance.mean(0) + mean.var(0) + 1e-4 * np.square(mean.mean(0)) + 1e-12
+    return 100 * (1 - (error / np.maximum(spread, error.mean(0))).mean(1))

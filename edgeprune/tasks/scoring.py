@@ -1,0 +1,84 @@
+"""Scores a model on a split: against its labels or, with none, against a reference model."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from edgeprune import progress
+from edgeprune.data import Arrays, Run, Split, Task
+from edgeprune.errors import InputError
+from edgeprune.tasks.metrics import closeness, matches, mean_iou, predicted_classes
+
+Z = 1.96
+BATCH_VALUES = 1 << 21
+
+Results = Iterator[tuple[Arrays, Arrays]]
+
+
+class Score(BaseModel):
+    """A metric in points from 0 to 100, with its 95% interval. `value` is the mean of `per_sample`."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
+
+    metric: str
+    value: float
+    low: float
+    high: float
+    count: int
+    chance: float | None = None  # what guessing would score; None without class labels
+    per_sample: np.ndarray = Field(default_factory=lambda: np.empty(0), exclude=True, repr=False)
+
+
+def evaluate(run: Run, split: Split, task: Task, reference: Run | None = None) -> Score:
+    """Labels are compared with the model's first output. `reference` is called only where there are none."""
+    results = _results(run, split, reference)
+    if task in ("regression", "unlabelled"):
+        return _score("R2" if split.labelled else "closeness", closeness(results))
+    if not split.labelled:
+        winners = ((predicted_classes(ours[0]), predicted_classes(theirs[0])) for ours, theirs in results)
+        return _score("top-1 agreement" if task == "classification" else "pixel agreement", matches(winners))
+    pairs = ((predicted_classes(ours[0]), labels[0]) for ours, labels in results)
+    if task == "segmentation":
+        return _score("mIoU", *mean_iou(pairs))
+    guesses, labels = (np.concatenate(column) for column in zip(*pairs, strict=True))
+    return _score("top-1", matches([(guesses, labels)]), 100 / max(len(np.unique(labels)), 2))
+
+
+def check_above_chance(score: Score) -> None:
+    """Refuse a baseline that does little better than guessing: whatever is built on it would be worthless."""
+    if score.chance is None or score.value > score.chance + min(score.chance / 2, (100 - score.chance) / 10):
+        return
+    raise InputError(
+        f"The model scores {score.value:.1f} {score.metric} on {score.count} samples, "
+        f"and guessing scores {score.chance:.1f}. Check that it has trained weights (--weights), "
+        "that --input-size, --mean and --std are those of its training, and that the classes are in its order."
+    )
+
+
+def _results(run: Run, split: Split, reference: Run | None) -> Results:
+    """The model's outputs and what they should be, batch by batch."""
+    if not split.labelled and reference is None:
+        raise InputError("The data have no labels, and there is no reference model to compare with.")
+    with progress.bar("Scoring", len(split)) as advance:
+        split = split.readable()
+        size = min(max(BATCH_VALUES // sum(array.size for array in split.batch([0]).inputs), 1), 256)
+        for n, (inputs, labels) in enumerate(split.batches(size), 1):
+            outputs = run(inputs)
+            if labels is not None:
+                yield outputs[:1], [labels]
+            elif reference:
+                yield outputs, reference(inputs)
+            advance(n * size)
+
+
+def _score(metric: str, points: np.ndarray, chance: float | None = None) -> Score:
+    count, value = len(points), points.mean()
+    centre, margin = value, Z * points.std() / np.sqrt(max(count - 1, 1))
+    if metric.startswith("top-1"):  # Wilson's interval, which stays honest near 0 and 100
+        centre = (count * value + 50 * Z**2) / (count + Z**2)
+        margin = Z * np.sqrt(count * value * (100 - value) + (50 * Z) ** 2) / (count + Z**2)
+    value, low, high = np.clip([value, centre - margin, centre + margin], 0, 100).tolist()
+    return Score(
+        metric=metric, value=value, low=low, high=high, count=count, chance=chance, per_sample=points
+    )
