@@ -22,7 +22,7 @@ from edgeprune.errors import InputError
 
 
 def open_for_model(data: Any, model_path: Path, input_shapes: Sequence[Sequence[Any]]) -> Dataset:
-    """Shapes are batch first. Data with no val split are all val, unless they are what the model was built on."""
+    """Shapes are batch first. Data with no val split are all val, unless the model was built on them."""
     found, shapes = find(data), list(map(known_sides, input_shapes))
     model_path = model_path / "model.onnx" if model_path.is_dir() else model_path
     known = read_preprocess(model_path.parent) or Preprocess()

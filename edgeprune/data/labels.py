@@ -92,7 +92,8 @@ def _by_name(dataset: Dataset, width: int, known: Preprocess, new_head: bool) ->
         return Match(dataset, Head(len(names)))
     if not _fits(width, len(names)):
         raise InputError(
-            f"The model has {width} outputs, but the data have {len(names)} classes: {listing(names)}. {RETRAIN}"
+            f"The model has {width} outputs, but the data have {len(names)} classes: "
+            f"{listing(names)}. {RETRAIN}"
         )
     renamed = (
         f"The model's classes ({listing(numbers)}) are taken to be the folders {listing(names)}, in order."
@@ -111,25 +112,20 @@ def _stored_labels(dataset: Dataset, everything: bool) -> np.ndarray:
 
 def _by_shape(dataset: Dataset, output: tuple[int, ...], known: Preprocess, new_head: bool) -> Match:
     """The task of arrays, from the shape and values of their labels."""
-    labels = np.asarray(dataset.val.sample(PROBE, 0).batch(range(min(PROBE, len(dataset.val)))).labels)
+    labels = np.asarray(next(dataset.val.sample(PROBE, 0).batches(PROBE)).labels)
     width, per_sample = (output or (1,))[0], labels[0].size
-    whole, binary = bool((labels == np.round(labels * 1.0)).all()), bool(np.isin(labels, (0, 1)).all())
-    countable = whole and (width > 1 or binary)
-    if (
-        countable
-        and len(output) == 3
-        and labels.squeeze().ndim > 1
-        and labels.shape[1:-2] in ((), (1,))
-        and np.prod(output[1:]) > 1
-    ):
+    binary = np.isin(labels, (0, 1)).all()
+    countable = binary or ((width > 1 or labels.dtype.kind != "f") and not (labels % 1).any())
+    one_plane = labels.ndim > 2 and labels.shape[1:-2] in ((), (1,))
+    if countable and one_plane and per_sample > 1 and len(output) == 3:
         return _masks(dataset, width, known, new_head)
     one_hot = binary and labels.ndim == 2 and per_sample > 1 and (labels.sum(1) == 1).all()
     if one_hot or (countable and per_sample == 1):
         return _class_numbers(dataset, _width(output, 1, "class numbers"), known, new_head)
     if per_sample != np.prod(output):
         raise InputError(
-            f"Each label is {dimensions(labels.shape[1:])}, but the model's first output is {dimensions(output)}. "
-            "Give class numbers, masks or values shaped like that output, or no labels."
+            f"Each label is {dimensions(labels.shape[1:])}, but the model's first output is "
+            f"{dimensions(output)}. Give class numbers, masks, values of that shape, or no labels."
         )
     return Match(
         _settled(dataset, lambda y: y.astype(np.float32).reshape(len(y), *output), task="regression")

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from edgeprune.data.arrays import TableSource
 from edgeprune.data.folders import Layout, scan
 from edgeprune.data.named import digits, named_folder
+from edgeprune.data.npz import read_npz
+from edgeprune.data.objects import read_objects
 from edgeprune.data.pictures import PictureSource
 from edgeprune.data.preprocess import HoldOut, Pixels, Preprocess
 from edgeprune.data.split import Dataset, Source, Split
-from edgeprune.data.tables import Table, TableSource, read_npz, read_objects
+from edgeprune.data.tables import Table
 from edgeprune.data.wording import dimensions
 from edgeprune.errors import InputError, suggestion
 from edgeprune.files import validated
@@ -131,7 +134,7 @@ def held_out(dataset: Dataset, hold_out: HoldOut) -> Dataset:
     if total < 2:
         raise InputError("The data hold one sample. Give at least two, and some hundreds for a sound result.")
     train, val = dataset.train.partition(min(max(round(total * VAL_SHARE), 1), MAX_VAL), hold_out.seed)
-    note = f"The data have no val split, so {len(val)} of the {total} samples are held out (seed {hold_out.seed})."
+    note = f"There is no val split, so {len(val)} of {total} samples are held out (seed {hold_out.seed})."
     preprocess = dataset.preprocess.model_copy(update={"hold_out": hold_out})
     return replace(dataset, train=train, val=val, preprocess=preprocess, remarks=(*dataset.remarks, note))
 

@@ -116,6 +116,6 @@ class PictureSource:
         tried = max(len(self._store) + len(self._broken), min(len(self), 1000))
         if len(self._broken) > max(BROKEN_FLOOR, BROKEN_SHARE * tried):
             raise InputError(
-                f"Over {BROKEN_SHARE:.0%} of the pictures are broken: {listing(sorted(self._broken.values()))}. "
-                "Copy the data again, or remove those files."
+                f"Over {BROKEN_SHARE:.0%} of the pictures are broken: "
+                f"{listing(sorted(self._broken.values()))}. Copy the data again, or remove those files."
             )

@@ -53,7 +53,7 @@ class Split:
         return self.source.images
 
     def batch(self, indices: Indices) -> Batch:
-        """Fresh arrays with a row for every index. Another sample of this split stands in for a broken file."""
+        """Fresh arrays, a row for every index: another sample of the split stands in for a broken file."""
         rows = self.subset(indices).rows
         sound = self.source.readable(rows)
         if not sound.all():

@@ -18,6 +18,8 @@ from edgeprune.models.spec import Checkpoint
 
 State = dict[str, Tensor]
 
+SAME_MODEL = "Give --model the architecture that it was saved from."
+
 # Parts of a name that wrappers add. "model" is often a real part too, so it is dropped only as a last resort.
 WRAPPERS = ((), ("module", "_orig_mod"), ("module", "_orig_mod", "model"))
 COUNTERS = re.compile(r"(^|\.)(total_ops|total_params|num_batches_tracked|n_averaged)$")
@@ -79,8 +81,7 @@ def weight_sets(module: nn.Module, tensors: State, checkpoint: Checkpoint) -> di
         extra = [n for n in tensors if n.startswith(prefix) and n not in used and tensors[n].ndim]
         if extra := [name for name in extra if not TRAINING_STATE.match(name[len(prefix) :])]:
             raise InputError(
-                f"{checkpoint.path} has weights that the model lacks: {listing(extra)}. "
-                "Give --model the architecture that it was saved from."
+                f"{checkpoint.path} has weights that the model lacks: {listing(extra)}. {SAME_MODEL}"
             )
     prefixes = sorted(sets, key=lambda prefix: not AVERAGED.search(prefix))
     if [bool(AVERAGED.search(prefix)) for prefix in prefixes] not in ([True], [False], [True, False]):
@@ -130,7 +131,7 @@ def _mismatch(names: list[str], theirs: list[str], path: Path) -> str:
     missing = [name for name in names if _bare(name, WRAPPERS[-1]) not in tails] or names
     return (
         f"{path} lacks {len(missing)} of the model's {len(names)} tensors: {listing(missing)}. "
-        f"It starts with: {listing(theirs[:3]) or 'no tensors'}. Give --model the architecture that it was saved from."
+        f"It starts with: {listing(theirs[:3]) or 'no tensors'}. {SAME_MODEL}"
     )
 
 
@@ -145,7 +146,5 @@ def load_state(module: nn.Module, state: State, path: Path) -> None:
         shapes = (
             f"{name} is {dimensions(state[name].shape)}, not {dimensions(own[name].shape)}" for name in wrong
         )
-        raise InputError(
-            f"{path} does not fit the model: {listing(shapes)}. Build the model with the same widths and classes."
-        )
+        raise InputError(f"{path} does not fit the model: {listing(shapes)}. {SAME_MODEL}")
     module.load_state_dict(own | state)

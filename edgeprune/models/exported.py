@@ -35,7 +35,7 @@ PLAIN_FIELDS = {
         r"torch\.ops\.(aten|higher_order)\.(?!from_file|save)[\w.]+|_operator\.(getitem|add|sub|mul|floordiv|mod|eq|ne|[lg][et])"
     ),
     "path_name": re.compile(r"(weight|tensor)_\d+"),
-    "type": re.compile(r"builtins\.(tuple|list|dict)|collections\.OrderedDict"),
+    "type": re.compile(r"builtins\.(tuple|list|dict)|collections\.OrderedDict|cpu|cuda"),
 }
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default)
 
@@ -68,9 +68,9 @@ def _free_batch(module: fx.GraphModule, batch: int | None) -> None:
     """An export at a fixed batch size has that size written into its reshapes."""
     module._forward_pre_hooks.clear()  # They refuse any other size.
     for node in module.graph.nodes:
-        if batch and node.target in RESHAPES and (shape := list(node.meta["val"].shape)):
-            if all(isinstance(side, int) for side in shape) and shape[0] % batch == 0:
-                node.update_arg(1, [-1, *shape[1:]])
+        shape = known_sides(node.meta["val"].shape) if node.target in RESHAPES else []
+        if batch and shape and all(shape) and (shape[0] or 0) % batch == 0:
+            node.update_arg(1, [-1, *shape[1:]])
     module.recompile()
 
 

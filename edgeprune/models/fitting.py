@@ -1,5 +1,6 @@
 """Fits a model and its data to each other: the input's size and colour, the task, the classes."""
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class Fitted(NamedTuple):
 
 def fit(spec: Spec, request: Request) -> Fitted:
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(request.seed)  # for untrained layers, and the user's samplers
+        torch.default_generator.manual_seed(request.seed)  # for untrained layers
         versions = load(spec, request.settings.get("size"), request.new_head)
         fitted = [_fit_one(loaded, request) for loaded in versions]
     return fitted[0] if len(fitted) == 1 else _better(versions, fitted)
@@ -48,11 +49,11 @@ def fit(spec: Spec, request: Request) -> Fitted:
 
 def capture_alone(spec: Spec, size: tuple[int, int] | None) -> Model:
     loaded = load(spec, size, training=True)[0]
-    if spec.kind == "folder" or isinstance(loaded.model, onnx.ModelProto):
+    if isinstance(loaded.model, onnx.ModelProto):
         return loaded.model
     size = size or loaded.settings.get("size")
     if loaded.shapes and all(all(shape[1:]) for shape in loaded.shapes):
-        choices = [[shape[1:] for shape in loaded.shapes]]
+        choices: list[list[Any]] = [[shape[1:] for shape in loaded.shapes]]
     elif size:
         choices = [[(channels, *size)] for channels in (3, 1)]
     else:
@@ -125,7 +126,7 @@ def _first_that_runs(run: Run, examples: list[Any], step: str) -> int:
         try:
             # A flatten with -1 for the batch turns a wrong size into more rows, and raises nothing.
             if (rows := len(run(example)[0])) != len(example[0]):
-                raise ValueError(f"{len(example[0])} samples gave {rows} rows of output")
+                raise ValueError(f"{len(example[0])} samples gave {rows} rows; is the batch the first axis?")
             return index
         except Exception as error:  # The user's model can raise anything.
             errors.append(error)
@@ -140,6 +141,7 @@ def _first_that_runs(run: Run, examples: list[Any], step: str) -> int:
 def _runner(model: nn.Module | onnx.ModelProto) -> Run:
     if isinstance(model, onnx.ModelProto):
         return onnx_files.runner(model)
+    model = copy.deepcopy(model)  # Some models, such as YOLO, remember the shapes that they first see.
     for part in model.cpu().float().modules():
         part.training = False  # An exported module refuses eval().
 
@@ -199,7 +201,7 @@ def _better(versions: list[Loaded], fitted: list[Fitted]) -> Fitted:
         sample = dataset.train.sample(SCORED_ON, 0)
         averaged, raw = (tasks.evaluate(_runner(one.model), sample, dataset.task) for one in fitted)
         chosen = int(raw.low > averaged.high)
-        figures = f"which score {averaged.value:.1f} and {raw.value:.1f} {raw.metric} on {raw.count} training samples"
+        figures = f"which score {averaged.value:.1f} and {raw.value:.1f} {raw.metric} on training data"
     first, second = (loaded.weights for loaded in versions)
     note = (
         f"The checkpoint has averaged ('{first}') and raw ('{second}') weights, {figures}. "

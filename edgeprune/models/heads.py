@@ -17,7 +17,7 @@ def change_head(net: Network, head: Head) -> None:
     width = shape_of(outputs[0])[1:2]
     outputs = [node for node in outputs if shape_of(node)[1:2] == width]
     try:
-        for name, (tensor, axis) in _head_tensors(net, outputs, *width, head.width).items():
+        for name, (tensor, axis) in _head_tensors(net, outputs, width[0], head.width).items():
             store(net, name, _changed(tensor.movedim(axis, 0), head).movedim(0, axis).contiguous())
         annotate(net)
         if shape_of(outputs[0])[1] != head.width:

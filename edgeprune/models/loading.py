@@ -12,7 +12,7 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
@@ -45,18 +45,17 @@ def load(spec: Spec, size: tuple[int, int] | None, training: bool) -> list[Loade
     """The model; twice, averaged weights first, if the checkpoint also has raw ones."""
     if spec.weights is None:
         return [_build(spec, size, training)]
-    loaded, path = _build(spec, size, training), spec.weights.path
-    assert isinstance(loaded.model, nn.Module)
+    path = spec.weights.path
     tensors = checkpoints.read_tensors(path, spec.allow_pickle)
-    if spec.kind == "torchvision" and any("aux_classifier" in name for name in tensors):
-        loaded = _build(spec, size, training, aux_loss=True)
-    versions = []
+    auxiliary = spec.kind == "torchvision" and any("aux_classifier" in name for name in tensors)
+    build = partial(_build, spec, size, training, **({"aux_loss": True} if auxiliary else {}))
+    loaded, versions = build(), []
+    assert isinstance(loaded.model, nn.Module)
     for prefix, state in checkpoints.weight_sets(loaded.model, tensors, spec.weights).items():
         module = copy.deepcopy(loaded.model)
         widths = {len(state[name]) for name in checkpoints.misfits(module, state)}
         if spec.kind in ("timm", "torchvision") and len(widths) == 1:  # fine-tuned on other classes
-            auxiliary = {"aux_loss": True} if getattr(module, "aux_classifier", None) else {}
-            module = _build(spec, size, training, num_classes=widths.pop(), **auxiliary).model
+            module = cast(nn.Module, build(num_classes=widths.pop()).model)
         checkpoints.load_state(module, state, path)
         note = f"Loaded all {len(state)} tensors from {path}" + (f", under '{prefix}'." if prefix else ".")
         versions.append(replace(loaded, model=module, weights=prefix, notes=(*loaded.notes, note)))
@@ -93,7 +92,7 @@ def _from_module(module: nn.Module) -> Loaded:
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         module, "_orig_mod"
     ):
-        module = getattr(module, "_orig_mod", None) or module.module
+        module = module.get_submodule("_orig_mod" if "_orig_mod" in module._modules else "module")
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be captured. Pass the nn.Module that it was made from.")
     arguments = inspect.signature(module.forward).parameters.values()

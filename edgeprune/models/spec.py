@@ -8,7 +8,10 @@ from typing import Any, Literal, NamedTuple
 from edgeprune.errors import InputError
 
 Kind = Literal["module", "timm", "torchvision", "factory", "pt2", "folder", "onnx"]
-FORMS = "timm:NAME, torchvision:NAME, FILE.py:factory, package.module:factory, a .pt2, an .onnx, or a folder written by train or build"
+FORMS = (
+    "timm:NAME, torchvision:NAME, FILE.py:factory, package.module:factory, a .pt2, an .onnx, "
+    "or a folder written by train or build"
+)
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
 
 

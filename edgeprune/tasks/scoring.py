@@ -47,12 +47,17 @@ def evaluate(run: Run, split: Split, task: Task, reference: Run | None = None) -
 
 def check_above_chance(score: Score) -> None:
     """Refuse a baseline that does little better than guessing: whatever is built on it would be worthless."""
-    if score.chance is None or score.value > score.chance + min(score.chance / 2, (100 - score.chance) / 10):
+    if score.chance is None:
+        return
+    lead, room = score.value - score.chance, 100 - score.chance
+    # On few samples a small lead can be luck.
+    if lead > min(score.chance / 2, room / 10) and (score.low > score.chance or lead > room / 4):
         return
     raise InputError(
         f"The model scores {score.value:.1f} {score.metric} on {score.count} samples, "
         f"and guessing scores {score.chance:.1f}. Check that it has trained weights (--weights), "
-        "that --input-size, --mean and --std are those of its training, and that the classes are in its order."
+        "that --input-size, --mean and --std are those of its training, "
+        "and that the classes are in its order."
     )
 
 

@@ -1,0 +1,62 @@
+"""Finds pictures and splits in a tree of folders, past the litter that tools leave in it."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from edgeprune.data.decode import SUFFIXES
+from edgeprune.errors import InputError
+
+_SPLIT = r"(?:.+[-_ ])?(?:{})(?:[-_ ]?(?:set|data|images|\d+))?"
+TRAIN, VAL, TEST = map(_SPLIT.format, ("train|training", "val|valid|validation|eval|dev", "test|testing"))
+IMAGES = r"images?|imgs?|img_dir|jpegimages"
+LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
+def entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as listed:
+        kept = [entry for entry in listed if entry.name[0] != "." and entry.name not in LITTER]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def is_picture(entry: os.DirEntry[str]) -> bool:
+    """A dead link counts, so that it is reported as broken; a pipe, which would block a read, does not."""
+    return entry.name.lower().endswith(SUFFIXES) and (entry.is_file() or not os.path.exists(entry))
+
+
+def walk(folder: Path | str, seen: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Every picture under `folder`. Links are followed, but not in circles."""
+    if (real := os.path.realpath(folder)) in seen:
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from walk(entry.path, seen | {real})
+        elif is_picture(entry):
+            yield entry.path
+
+
+def children(folder: Path, pattern: str = ".+") -> list[Path]:
+    """The subfolders whose names match, plainest first, so that `train` beats `train_images`."""
+    names = [e.name for e in entries(folder) if e.is_dir() and re.fullmatch(pattern, e.name, re.IGNORECASE)]
+    return [folder / name for name in sorted(names, key=len)]
+
+
+def splits(root: Path) -> list[Path]:
+    """The train and val folders, or the one folder that holds everything."""
+    found = children(root, TRAIN)[:1] + (children(root, VAL) or children(root, TEST))[:1]
+    inside = children(root)
+    # "train" is also a class, beside "car" and "ship"; as a split it has folders of its own.
+    if len(found) == 2 or (found and (len(inside) == 1 or children(found[0]))):
+        return found
+    wrapped = len(inside) == 1 and children(inside[0]) and not any(map(is_picture, entries(root)))
+    if wrapped and not inside[0].is_symlink():
+        return splits(inside[0])  # the extra level that unzipping leaves
+    return [root]
+
+
+def nothing_in(folder: Path) -> InputError:
+    return InputError(
+        f"There are no pictures in {folder}. Give --data a folder of JPEG, PNG or similar files, "
+        "with a subfolder for each class if they have labels."
+    )
