@@ -20,8 +20,7 @@ def score(
     """The accuracy and the data's notes. Data with no labels scores closeness to `reference`."""
     with ExitStack() as stack:
         session = stack.enter_context(device.open(model, batch_size=batch_size))
-        output = session.run([np.zeros(each.shape, each.dtype) for each in session.inputs])[0]
-        dataset = open_for_model(data, model, [each.shape for each in session.inputs], output.shape)
+        dataset = open_for_model(data, model, [each.shape for each in session.inputs])
         if dataset.val.labelled:
             reference = None
         elif reference is None:

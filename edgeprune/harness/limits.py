@@ -10,6 +10,8 @@ from edgeprune.harness.measurement import Round, latency_ratio
 from edgeprune.harness.statistics import Estimate, sequential_median
 
 MIB = 1 << 20
+# Unrounded, 2.2 - 1.2 would fail a limit of 1.
+DECIMALS = 9
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Positive = Annotated[float, Field(gt=0)]
@@ -80,8 +82,8 @@ def overall(checks: Sequence[Check]) -> Verdict:
 
 
 def exact(value: float) -> Estimate:
-    """A figure with no sampling noise. Rounding keeps 97.3 - 96.3 from failing a limit of 1."""
-    value = round(value, 9)
+    """A figure with no sampling noise."""
+    value = round(value, DECIMALS)
     return Estimate(value=value, low=value, high=value)
 
 
@@ -100,13 +102,15 @@ def sampled(key: str, ours: Sequence[Round], theirs: Sequence[Round], interleave
 
 def growth(new: Estimate, old: Estimate) -> Estimate:
     """`new` over `old` in percent, bounded by the two intervals' farthest ends."""
-
-    def percent(top: float | None, bottom: float | None) -> float | None:
-        return None if top is None or bottom is None else round(100 * (top / bottom - 1), 9)
-
     return Estimate(
-        value=percent(new.value, old.value), low=percent(new.low, old.high), high=percent(new.high, old.low)
+        value=_percent(new.value, old.value),
+        low=_percent(new.low, old.high) if new.low and old.high else None,
+        high=_percent(new.high, old.low) if new.high and old.low else None,
     )
+
+
+def _percent(new: float, old: float) -> float:
+    return round(100 * (new / old - 1), DECIMALS)
 
 
 def _latency(rounds: Sequence[Round], rank: float) -> Estimate:

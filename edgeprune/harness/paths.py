@@ -7,6 +7,8 @@ from pathlib import Path
 from edgeprune.errors import InputError
 
 PathLike = str | os.PathLike[str]
+# Left unnoticed, such a file would pass any limit on size.
+LFS_POINTER = b"version https://git-lfs"
 
 
 def model_file(model: PathLike) -> Path:
@@ -15,9 +17,14 @@ def model_file(model: PathLike) -> Path:
     if path.is_dir():
         if not (path / "model.onnx").is_file():
             raise InputError(f"{path} has no model.onnx. Give a build folder, an ONNX file or an engine.")
-        return path / "model.onnx"
+        path /= "model.onnx"
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give a build folder, an ONNX file or an engine.")
+    if path.stat().st_size == 0:
+        raise InputError(f"{path} is empty. Export or copy it again.")
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull` first.")
     return path
 
 

@@ -18,6 +18,8 @@ MAX_BURSTS = 16
 MIN_TIMING_SECONDS = 0.08
 MAX_TIMING_SECONDS = 2.0
 WARM_UP_SHARE = 0.25
+# After a run ONNX Runtime's extra threads spin for tens of ms, on the cores that the next model needs.
+SPIN_SECONDS = 0.06
 
 Rounds = dict[str, list[Round]]
 
@@ -28,6 +30,7 @@ class _Plan:
     interval_ms: float
     min_samples: int
     timing_seconds: float
+    rest_seconds: float
 
 
 def measure(
@@ -47,7 +50,8 @@ def measure(
     runs start that far apart, as a camera's frames would.
     """
     timing_seconds = max(MIN_TIMING_SECONDS, seconds / (100 * len(models)))
-    plan = _Plan(batch_size, interval_ms, min_samples, timing_seconds)
+    spins = device.target.runtime == "onnxruntime" and device.target.threads > 1
+    plan = _Plan(batch_size, interval_ms, min_samples, timing_seconds, SPIN_SECONDS if spins else 0)
     rounds: Rounds = {name: [] for name in models}
     ends: list[float] = []
     with progress.bar("Measuring", seconds) as show:
@@ -102,8 +106,8 @@ def _bursts(
     sessions: Sequence[Session], run_ms: Sequence[float], seconds: float, plan: _Plan
 ) -> list[list[Timing]]:
     """Alternate forwards and backwards (A B B A), so that a steady drift favours no model."""
-    # As many pairs of bursts as leave the slowest model three runs in each.
-    pairs = max(1, min(MAX_BURSTS // 2, int(1000 * seconds / max(run_ms) / 6)))
+    shortest_burst = max(3 * max(run_ms) / 1000, plan.rest_seconds / 4)
+    pairs = max(1, min(MAX_BURSTS // 2, int(seconds / shortest_burst / 2)))
     count = 2 * pairs if len(sessions) > 1 else 1
     fewest = max(2, math.ceil(plan.min_samples / count))
     runs = [max(fewest, round(1000 * seconds / count / ms)) for ms in run_ms]
@@ -111,6 +115,7 @@ def _bursts(
     order = list(range(len(sessions)))
     for _ in range(count):
         for turn in order:
+            time.sleep(plan.rest_seconds)
             timings[turn].append(sessions[turn].time(runs[turn] + 1, interval_ms=plan.interval_ms))
         order.reverse()
     return timings
