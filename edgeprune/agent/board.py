@@ -23,9 +23,18 @@ def describe() -> Json:
         "cpu_flags": field(cpuinfo, "flags").split(),
         "cores": os.cpu_count(),
         "board": read(rooted("/proc/device-tree/model")) or None,
+        "is_jetson": is_jetson(),
         "device_tree": read(rooted("/proc/device-tree/compatible")).replace("\0", " "),
         "l4t": release and ".".join(release.groups()),
     }
+
+
+def is_jetson() -> bool:
+    return "tegra" in read(rooted("/proc/device-tree/compatible"))
+
+
+def has_nvidia_gpu() -> bool:
+    return is_jetson() or any(map(find, ("/dev/nvidiactl", "/dev/dxg")))  # the second is WSL's
 
 
 def settings() -> Json:

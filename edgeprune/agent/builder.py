@@ -5,7 +5,7 @@ from typing import Any, Tuple
 
 from . import board
 from .store import Store, file_digest, text_digest, write_atomically
-from .tensorrt_api import TensorRT
+from .tensorrt_api import TensorRT, record_order
 from .tensors import sized_input
 from .wire import Failure, Json, Refusal
 
@@ -40,6 +40,7 @@ def cached_engine(path: str, options: Json, store: Store) -> str:
 
 def _build(api: TensorRT, path: str, options: Json, timings_path: str) -> Any:
     builder, network, _parser = parse(api, path, options)
+    record_order(network)
     config = _configure(api, builder, network, options)
     _add_batch_profile(builder, network, config, options["batch_size"])
     # RTX times no kernels while it builds, and any timing-cache call would make it need a GPU.

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import cuda
 from .runner import Runner
-from .tensorrt_api import Tensor, TensorRT, layer_precision
+from .tensorrt_api import Tensor, TensorRT, in_model_order, layer_precision
 from .tensors import example, sized_input
 from .wire import Json, Refusal
 
@@ -24,10 +24,11 @@ class EngineRunner(Runner):
         if settings["dla_core"] is not None:
             self._runtime.DLA_core = settings["dla_core"]
         self._engine = self._load(path)
-        self._tensors = tensors = api.tensors(self._engine)
+        bindings = api.tensors(self._engine)
+        self._tensors = tensors = in_model_order(self._engine, bindings)
         self.inputs = [sized_input(*each[:3], batch_size) for each in tensors if each.is_input]
         self._context = self._create_context()
-        buffers = {each.name: self._allocate(each) for each in tensors}
+        buffers = {each.name: self._allocate(each) for each in bindings}
         self._input_buffers = [buffers[each.name] for each in tensors if each.is_input]
         self._output_buffers = [buffers[each.name] for each in tensors if not each.is_input]
         self._addresses = {name: int(buffer.device) for name, buffer in buffers.items()}
@@ -85,7 +86,7 @@ class EngineRunner(Runner):
         if engine is None:
             raise Refusal(
                 f"{self._api.title} cannot load the engine: {self._api.errors()}\n"
-                "An engine runs only on the GPU and TensorRT version that built it. Give the ONNX file instead."
+                "An engine runs only on the GPU and TensorRT version that built it. Give the ONNX file."
             )
         return engine
 

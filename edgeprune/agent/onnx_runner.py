@@ -7,7 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, List, Sequence, Tuple, Union
 
 import numpy as np
 import onnxruntime
@@ -19,6 +19,11 @@ from .wire import Json, Refusal
 
 PROFILE_RUNS = 20
 NUMPY_TYPES = {"float": "float32", "double": "float64"}
+# y = Relu(x), for one number. Loading it first keeps the runtime's own start-up out of a model's memory.
+EMPTY_MODEL = bytes.fromhex(
+    "08073a330a0c0a0178120179220452656c751201675a0f0a0178120a0a080801"
+    "12040a020801620f0a0179120a0a08080112040a02080142040a00100d"
+)
 
 
 class OnnxRunner(Runner):
@@ -29,8 +34,9 @@ class OnnxRunner(Runner):
         self._options.log_severity_level = 3
         if shared:  # an idle model's workers would spin on the cores that the next one needs
             self._options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._load(EMPTY_MODEL)
         before = _peak_resident_bytes()
-        self._session = self._load()
+        self._session = self._load(self._path)
         self.inputs = [
             sized_input(each.name, each.shape, _numpy_type(each.type), batch_size)
             for each in self._session.get_inputs()
@@ -68,15 +74,15 @@ class OnnxRunner(Runner):
         with tempfile.TemporaryDirectory() as folder:
             self._options.enable_profiling = True
             self._options.profile_file_prefix = os.path.join(folder, "trace")
-            session = self._load()
+            session = self._load(self._path)
             for _ in range(PROFILE_RUNS):
                 session.run(None, self._example)
             with open(session.end_profiling(), encoding="utf-8") as trace:
                 return json.load(trace)
 
-    def _load(self) -> Any:
+    def _load(self, model: Union[str, bytes]) -> Any:
         try:
-            return onnxruntime.InferenceSession(self._path, self._options, ["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(model, self._options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors have no common base
             raise Refusal(
                 f"ONNX Runtime {onnxruntime.__version__} cannot load the model: {str(error).strip()}\n"

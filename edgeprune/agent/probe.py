@@ -15,7 +15,7 @@ PACKAGES = {
 
 
 def probe(runtime: str) -> Json:
-    facts = dict(board.describe(), versions={}, errors={}, gpu=None)
+    facts: Json = dict(board.describe(), versions={}, errors={}, gpu=None)
     for name in PACKAGES[runtime]:
         try:
             package = importlib.import_module(name)
@@ -27,6 +27,8 @@ def probe(runtime: str) -> Json:
             facts["gpu"] = _gpu(runtime == "tensorrt" and "tensorrt" in facts["versions"])
         except Exception as error:  # no driver, a driver too old, or no GPU
             facts["errors"]["gpu"] = str(error)
+    elif runtime != "onnxruntime" and not board.has_nvidia_gpu():
+        facts["errors"] = dict(gpu="no NVIDIA driver is loaded", **facts["errors"])
     return facts
 
 

@@ -24,9 +24,7 @@ class Agent:
         return dict(probe.probe(runtime), cache=folder, free_disk_mb=board.free_disk_bytes(folder) >> 20)
 
     def natural_target(self) -> str:
-        if "tegra" in board.describe()["device_tree"]:
-            return "jetson"
-        return "nvidia-gpu" if os.path.exists("/dev/nvidiactl") else "cpu"
+        return "jetson" if board.is_jetson() else "nvidia-gpu" if board.has_nvidia_gpu() else "cpu"
 
     def state(self, gpu: Optional[Json]) -> Json:
         return probe.state(gpu)

@@ -61,7 +61,8 @@ def _facts(bundle: Json) -> Json:
     if facts["errors"]:
         missing = "; ".join(f"{name} ({reason})" for name, reason in facts["errors"].items())
         raise Failure(
-            f"This device lacks {missing}. `edgeprune doctor --host` gives the commands that mend it."
+            f"{sys.executable} lacks {missing}. Install what is missing, or use a Python that has it. On a "
+            "Jetson: sudo apt install python3-libnvinfer; PATH=/usr/local/cuda/bin:$PATH pip3 install pycuda"
         )
     return facts
 

@@ -32,7 +32,7 @@ class Store:
     def received(self, digest: str) -> int:
         """How many bytes of a file are here already, from a transfer that was cut short."""
         partial = self.path(digest + ".part")
-        return os.path.getsize(partial) if self.has(partial) else 0
+        return os.path.getsize(partial) if os.path.exists(partial) else 0
 
     def receive(self, digest: str, offset: int, block: bytes, last: bool) -> None:
         if self.has(self.path(digest)):  # another run was sending the same file, and finished first

@@ -4,12 +4,15 @@ Features are found by name rather than by version number, so a release between t
 """
 
 import importlib
-from typing import Any, Callable, Dict, List, NamedTuple, Sequence, Tuple
+import json
+from typing import Any, Callable, Dict, List, NamedTuple, Sequence, Set, Tuple
 
 from .wire import Failure, Json, Refusal
 
 # By name, because `tensorrt.nptype` on 8.2 uses an alias that NumPy has since removed.
 NUMPY_TYPES = {"FLOAT": "float32", "HALF": "float16"}
+ORDER_PREFIX = "edgeprune "
+MAX_NAME_BYTES = 4095
 
 
 class Tensor(NamedTuple):
@@ -55,12 +58,7 @@ class TensorRT:
         config.set_flag(flags.FP16)  # with INT8 too, or the layers left in float would run in FP32
         if options["precision"] == "int8":
             config.set_flag(flags.INT8)
-        layers = (network.get_layer(index) for index in range(network.num_layers))
-        for layer in layers:
-            if layer.name in options["fp32_layers"]:
-                config.set_flag(flags.PREFER_PRECISION_CONSTRAINTS)
-                layer.precision = self.trt.DataType.FLOAT
-                layer.set_output_type(0, self.trt.DataType.FLOAT)
+        self._keep_in_fp32(config, network, set(options["fp32_layers"]))
 
     def limit_workspace(self, config: Any, size: int) -> None:
         if hasattr(config, "set_memory_pool_limit"):  # from 8.4
@@ -116,11 +114,40 @@ class TensorRT:
             raise Failure(f"{self.title} could not {action}: {self.errors()}")
         return result
 
+    def _keep_in_fp32(self, config: Any, network: Any, names: Set[str]) -> None:
+        trt = self.trt
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.name not in names or layer.type in (trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE):
+                continue
+            if layer.get_output(0).dtype == trt.DataType.FLOAT:  # not an index, a shape or a mask
+                config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+                layer.precision = trt.DataType.FLOAT
+                layer.set_output_type(0, trt.DataType.FLOAT)
+
     def _strongly_typed(self, options: Json) -> bool:
         if not self._has_precision_flags:
             return True
         possible = hasattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")  # from 10
         return possible and options["fp16_in_graph"] and options["dla_core"] is None
+
+
+def record_order(network: Any) -> None:
+    """An engine may list its tensors in any order, so the model's own is kept in the engine's name."""
+    inputs = map(network.get_input, range(network.num_inputs))
+    outputs = map(network.get_output, range(network.num_outputs))
+    name = ORDER_PREFIX + json.dumps([tensor.name for tensor in (*inputs, *outputs)])
+    if len(name) > MAX_NAME_BYTES:
+        raise Refusal(
+            f"The model's input and output names are over {MAX_NAME_BYTES} bytes in all. Shorten them."
+        )
+    network.name = name
+
+
+def in_model_order(engine: Any, tensors: List[Tensor]) -> List[Tensor]:
+    if not engine.name.startswith(ORDER_PREFIX):  # built by another tool
+        return tensors
+    order = json.loads(engine.name[len(ORDER_PREFIX) :])
+    return sorted(tensors, key=lambda tensor: order.index(tensor.name))
 
 
 def layer_precision(tensors: Sequence[Json]) -> str:

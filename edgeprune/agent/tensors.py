@@ -4,6 +4,7 @@ import io
 from typing import Any, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
+from numpy.random import RandomState  # now, or the import would count as the first model's memory
 
 from .wire import Refusal
 
@@ -32,7 +33,7 @@ def sized_input(name: str, dims: Sequence[Any], dtype: str, batch_size: int) -> 
 
 def example(inputs: Sequence[Input]) -> List[np.ndarray]:
     """Arrays to time a model with: noise for floats, and for integers zero, which is a valid index."""
-    random = np.random.RandomState(0)
+    random = RandomState(0)
     return [
         (random.standard_normal(shape) if np.dtype(dtype).kind == "f" else np.zeros(shape)).astype(dtype)
         for _, shape, dtype in inputs

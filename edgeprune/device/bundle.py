@@ -1,4 +1,4 @@
-"""A folder that builds and benchmarks a model on a board that is out of reach, with nothing else installed."""
+"""A folder that builds and benchmarks a model on a board that is out of reach, without edgeprune."""
 
 import json
 import shlex
@@ -12,7 +12,7 @@ from edgeprune.device.process import agent_sources
 from edgeprune.files import atomic, write_text
 from edgeprune.target import Target
 
-_SCRIPT = f'''"""Builds and benchmarks model.onnx on this device. Run it with python3; it takes no arguments."""
+_SCRIPT = f'''"""Builds and benchmarks model.onnx on this device. It takes no arguments."""
 
 import os
 import sys

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from edgeprune import progress
+from edgeprune.agent.store import file_digest
 from edgeprune.device import transfer
 from edgeprune.device.facts import Facts, resolve
 from edgeprune.device.link import Link, local_link, open_link
@@ -16,7 +17,7 @@ from edgeprune.device.needs import lacks
 from edgeprune.device.options import build_options, read_onnx, run_settings
 from edgeprune.device.process import AgentProcess, start_agent
 from edgeprune.device.session import Session
-from edgeprune.errors import DeviceError, InputError
+from edgeprune.errors import DeviceError, EdgepruneError, InputError
 from edgeprune.target import Target
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
@@ -49,6 +50,7 @@ class Device:
 
     def __init__(self, target: Target, link: Link, control: AgentProcess) -> None:
         self._link, self._control = link, control
+        self._engines: dict[tuple[str, int], str] = {}
         self._facts = facts = probe(link, target.runtime)
         self._gpu = facts.gpu.model_dump() if facts.gpu else None
         self.target = resolve(target, facts)
@@ -70,7 +72,7 @@ class Device:
         return DeviceState(identity=identity, conditions=state["conditions"], versions=versions)
 
     def check(self, onnx_path: Path) -> str | None:
-        """Put the file through the device's parser, else TensorRT-RTX's. Gives its name; None with neither."""
+        """Parse the file on the device, else with TensorRT-RTX. Gives the parser's name, if any."""
         if self.target.runtime == "onnxruntime":
             return None
         options = build_options(_existing(onnx_path), self.target, 1)
@@ -100,7 +102,7 @@ class Device:
         arguments = {"paths": [self._runnable(path, 1) for path in paths], "settings": self._settings()}
         return _call_once(self._link, "time_models", expected_s=seconds, seconds=seconds, **arguments)
 
-    def unable(self) -> Exception:
+    def unable(self) -> EdgepruneError:
         """The error that says why this device cannot do the work."""
         if not self._lacks:
             return InputError(f"{self.target.name} runs the ONNX file itself, and has no engine to build.")
@@ -127,10 +129,13 @@ class Device:
         return self._place(path)
 
     def _engine(self, onnx_path: Path, batch_size: int) -> str:
-        options = {**build_options(onnx_path, self.target, batch_size), "gpu": self._gpu}
-        path = self._place(onnx_path)
-        with progress.bar(f"Building an engine on {self._link.place}"):
-            return _call_once(self._link, "build", path=path, options=options)
+        key = (file_digest(str(onnx_path)), batch_size)
+        if key not in self._engines:  # the device caches too, but takes seconds to import TensorRT and look
+            options = {**build_options(onnx_path, self.target, batch_size), "gpu": self._gpu}
+            path = self._place(onnx_path)
+            with progress.bar(f"Building an engine on {self._link.place}"):
+                self._engines[key] = _call_once(self._link, "build", path=path, options=options)
+        return self._engines[key]
 
     def _place(self, path: Path) -> str:
         return transfer.upload(self._control, Path(path)) if self._link.host else str(path)
@@ -147,8 +152,7 @@ class Device:
             jetpack = f"JetPack {facts.jetpack[0]}, " if facts.jetpack else ""
             notes.append(f"Found {facts.name}: {jetpack}TensorRT {target.tensorrt_version}.")
         if self._lacks:
-            problems = "; ".join(lack.problem for lack in self._lacks)
-            notes.append(f"Nothing is measured on the target: {problems}. See `edgeprune doctor`.")
+            notes.append(f"Nothing is measured on the target: {self._lacks[0].problem}.")
         return notes
 
 

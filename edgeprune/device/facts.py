@@ -35,6 +35,7 @@ class Facts(BaseModel):
     cpu_flags: set[str]
     cores: int
     board: str | None
+    is_jetson: bool
     device_tree: str
     l4t: str | None
     gpu: Gpu | None
@@ -42,10 +43,6 @@ class Facts(BaseModel):
     errors: dict[str, str]
     cache: str
     free_disk_mb: int
-
-    @property
-    def is_jetson(self) -> bool:
-        return "tegra" in self.device_tree
 
     @property
     def name(self) -> str:

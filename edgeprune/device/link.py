@@ -16,7 +16,10 @@ from edgeprune.files import cache_root
 VENV = ".venvs/edgeprune"
 
 # The working folder comes off the path first: a user's own random.py there must not be imported.
-_BOOT = "import sys; sys.path[:] = filter(None, sys.path); import json; exec(json.loads(sys.stdin.buffer.readline()))"
+_BOOT = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import json; exec(json.loads(sys.stdin.buffer.readline()))"
+)
 # The shell stays, to turn a killed agent into status 137. ssh alone would give 255, as for a lost link.
 _SHELL = f'PATH="$HOME/{VENV}/bin:$PATH"; "$0" -c "$1"; exit $?'
 _HOST = re.compile(r"(\w[\w.@+-]*@)?[\w:][\w.:%-]*", re.ASCII)

@@ -1,5 +1,8 @@
 """What a device lacks for a target, and the command that mends each lack."""
 
+import shlex
+import sys
+
 from pydantic import BaseModel
 
 from edgeprune.device.facts import Facts, numbers
@@ -22,7 +25,10 @@ def lacks(target: Target, facts: Facts, remote: bool) -> list[Lack]:
             Lack(problem=f"{facts.name} is not the device that {target.name} names", mend=f"use {choice}")
         ]
     found = [
-        Lack(problem=f"{name} is not usable ({reason})", mend=_mend(name, target, facts, remote))
+        Lack(
+            problem=f"there is no usable {name.replace('gpu', 'GPU')} ({reason})",
+            mend=_mend(name, target, facts, remote),
+        )
         for name, reason in facts.errors.items()
     ]
     version = facts.versions.get("tensorrt")
@@ -47,7 +53,7 @@ def _mend(name: str, target: Target, facts: Facts, remote: bool) -> str:
     if facts.is_jetson and name == "numpy":
         return "sudo apt install python3-numpy"
     steps = ["sudo apt install python3-venv python3-dev"] if remote else []
-    python = target.python or "python3"
+    python = target.python or shlex.quote(sys.executable)
     if remote and not target.python:
         steps.append(f"python3 -m venv --system-site-packages ~/{VENV}")
         python = f"~/{VENV}/bin/python"

@@ -1,5 +1,6 @@
 """What the agent is told about the target, and about an ONNX file that it cannot read for itself."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,9 +11,9 @@ from edgeprune.target import Target
 if TYPE_CHECKING:
     import onnx
 
-# A weakly typed FP16 model is an FP32 graph, so its file says here what it is meant to run in.
+# A weakly typed FP16 model is an FP32 graph. Its metadata says so, and lists the nodes that would overflow.
 PRECISION_KEY = "edgeprune.precision"
-_NORMALIZATION = ("Pow", "ReduceMean", "Add", "Sqrt", "Div")
+FP32_NODES_KEY = "edgeprune.fp32_nodes"
 
 
 def run_settings(target: Target) -> Json:
@@ -24,7 +25,8 @@ def build_options(path: Path, target: Target, batch_size: int) -> Json:
 
     model = read_onnx(path)
     fp16_in_graph = any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer)
-    stated = {entry.key: entry.value for entry in model.metadata_props}.get(PRECISION_KEY, "fp32")
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    stated = metadata.get(PRECISION_KEY, "fp32")
     quantized = any(node.op_type == "DequantizeLinear" for node in model.graph.node)
     precision = "int8" if quantized else "fp16" if fp16_in_graph or stated != "fp32" else "fp32"
     if quantized and "int8" not in target.precisions:
@@ -34,7 +36,7 @@ def build_options(path: Path, target: Target, batch_size: int) -> Json:
         "batch_size": batch_size,
         "precision": precision,
         "fp16_in_graph": fp16_in_graph,
-        "fp32_layers": _normalization_steps(model.graph),
+        "fp32_layers": json.loads(metadata.get(FP32_NODES_KEY, "[]")),
     }
 
 
@@ -52,17 +54,3 @@ def read_onnx(path: Path) -> "onnx.ModelProto":
             f"{path} keeps its weights in another file. Join them with onnx.save(onnx.load(OLD), NEW)."
         )
     return model
-
-
-def _normalization_steps(graph: "onnx.GraphProto") -> list[str]:
-    """The nodes of each spelt-out LayerNorm, whose squares overflow FP16 once a deviation passes 256."""
-    producers = {output: node for node in graph.node for output in node.output}
-    chains = [[node] for node in graph.node if node.op_type == _NORMALIZATION[-1]]
-    for op_type in reversed(_NORMALIZATION[:-1]):
-        chains = [
-            [producers[name], *chain]
-            for chain in chains
-            for name in chain[0].input
-            if name in producers and producers[name].op_type == op_type
-        ]
-    return sorted({node.name for chain in chains for node in chain})

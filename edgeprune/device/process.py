@@ -35,11 +35,12 @@ def start_agent(link: Link) -> Iterator["AgentProcess"]:
             raise DeviceError(
                 f"Cannot start {link.command[0]}: {error.strerror}. Is it installed?"
             ) from error
-        with suppress(BrokenPipeError), child:
-            try:
-                yield AgentProcess(link, child, log)
-            finally:
-                child.kill()
+        try:
+            yield AgentProcess(link, child, log)
+        finally:
+            child.kill()
+            with suppress(BrokenPipeError), child:  # closes the pipes, dropping what could not be sent
+                child.wait()
 
 
 class AgentProcess:
@@ -94,11 +95,11 @@ class AgentProcess:
             )
         if link.host and status == SSH_FAILED:
             if step == "start":
-                return f"Cannot reach {link.host}. Check that `ssh {link.host}` works, and run the command again."
+                return f"Cannot reach {link.host}. Check that `ssh {link.host}` works."
             return f"The link to {link.host} dropped during '{step}'. Run the command again to carry on."
         if status == NOT_FOUND:
             return f"There is no Python on {link.place}. Install python3, or set `python` in a target file."
-        return f"The agent on {link.place} crashed during '{step}', with status {status}. Try `edgeprune doctor`."
+        return f"The agent on {link.place} crashed in '{step}' (status {status}). Try `edgeprune doctor`."
 
     def _last_words(self) -> str:
         self._log.seek(max(0, self._log.seek(0, 2) - 2000))

@@ -1,0 +1,16 @@
+# Installs the programs that the device tests need. Source it as root on Debian; a second run changes nothing.
+
+if [ ! -x /usr/sbin/sshd ] || ! command -v ssh >/dev/null; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends openssh-client openssh-server
+fi
+mkdir -p /run/sshd # sshd needs it when started by root, and only its service creates it
+
+# JetPack 4's Python, with the last releases of ONNX and ONNX Runtime that run on it.
+export EDGEPRUNE_TEST_PYTHON36=/opt/edgeprune-python36/bin/python
+if [ ! -x "$EDGEPRUNE_TEST_PYTHON36" ]; then
+    micromamba create -y -q -p /opt/edgeprune-python36 -c conda-forge python=3.6 numpy pip
+fi
+if ! "$EDGEPRUNE_TEST_PYTHON36" -c "import onnx, onnxruntime" 2>/dev/null; then
+    "$EDGEPRUNE_TEST_PYTHON36" -m pip install -q --only-binary :all: onnx==1.11.0 onnxruntime==1.10.0
+fi

@@ -1,0 +1,3 @@
+"""A test double of pycuda."""
+
+VERSION_TEXT = "0.0"
