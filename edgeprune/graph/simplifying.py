@@ -1,0 +1,66 @@
+"""onnxsim, kept in a process of its own and checked: it has been known to crash and to change outputs."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from edgeprune.errors import EdgepruneError, StageError
+from edgeprune.graph.opsets import opset_of
+from edgeprune.graph.parity import check_parity
+from edgeprune.graph.runner import Arrays, Runner
+from edgeprune.graph.storage import load
+from edgeprune.graph.tidy import flush_denormals, tidy
+
+_TIMEOUT_S = 300
+_SCRIPT = "import sys, onnx, onnxsim; onnx.save(onnxsim.simplify(onnx.load('in.onnx'), skipped_optimizers=sys.argv[1:])[0], 'out.onnx')"
+
+# These lose a layer's name, and wrap it in Reshapes that break TensorRT's attention patterns.
+_SKIPPED = ("fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv")
+
+
+def simplify(model: onnx.ModelProto, samples: Arrays) -> tuple[onnx.ModelProto, list[str]]:
+    """A simpler model with the same outputs on `samples`, and notes for the user."""
+    runner, notes = Runner(model), []
+    # A second length shows a batch size that was folded into a constant.
+    lengths = (runner.batch_size,) if runner.batch_size else (1, 3)
+    trials = [[array[np.arange(length) % len(array)] for array in samples] for length in lengths]
+    expected = [runner(inputs) for inputs in trials]
+    for stage, rewrite in (("constant folding", tidy), ("onnxsim", _onnxsim)):
+        try:
+            candidate = rewrite(model)
+            rewritten = Runner(candidate)
+            if rewritten.batch_size != runner.batch_size or opset_of(candidate) != opset_of(model):
+                raise StageError("It changed the batch size or the opset.")
+            for inputs, outputs in zip(trials, expected, strict=True):
+                check_parity(stage, outputs, rewritten(inputs))
+            model = candidate
+        except EdgepruneError as error:
+            notes.append(f"Went on without {stage}. {error}")
+    model, flushed = flush_denormals(model)
+    if flushed:
+        notes.append(
+            f"Set {flushed:,} vanishingly small weights to zero: a CPU is very slow on such numbers."
+        )
+    return model, notes
+
+
+def _onnxsim(model: onnx.ModelProto) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, Path(folder, "in.onnx"))
+        try:
+            ended = subprocess.run(
+                [sys.executable, "-c", _SCRIPT, *_SKIPPED],
+                cwd=folder,
+                capture_output=True,
+                timeout=_TIMEOUT_S,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise StageError(f"It had not finished after {_TIMEOUT_S} s.") from error
+        if ended.returncode:
+            last_line = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise StageError(f"It ended with status {ended.returncode}. {last_line}".strip())
+        return load(Path(folder, "out.onnx"))

@@ -1,0 +1,75 @@
+"""Watching a model's inner tensors, one sample at a time, so that memory does not grow with the data."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+
+from edgeprune.errors import InputError
+from edgeprune.graph import Arrays, Runner
+from edgeprune.quantize.ranges import Histogram, Range, choose
+
+Batches = Callable[[], Iterable[Arrays]]
+
+# Calibration goes on to this many samples even when its time is up.
+_FEWEST_SAMPLES = 32
+
+
+@dataclass
+class Statistics:
+    histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
+    channel_means: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def ranges(self, method: str, symmetric: bool) -> dict[str, Range]:
+        return {name: choose(histogram, method, symmetric) for name, histogram in self.histograms.items()}
+
+
+def watch(
+    model: onnx.ModelProto, names: Collection[str], batches: Iterable[Arrays], deadline: float = math.inf
+) -> Iterator[dict[str, np.ndarray]]:
+    """The named float tensors, for each of the smallest batches that the model takes."""
+    probe = onnx.ModelProto()
+    probe.CopyFrom(model)
+    del probe.graph.output[:]
+    probe.graph.output.extend(
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names
+    )
+    runner, seen = Runner(probe), 0
+    step = runner.batch_size or 1
+    for batch in batches:
+        for start in range(0, len(batch[0]), step):
+            if seen >= _FEWEST_SAMPLES and time.monotonic() > deadline:
+                return
+            yield dict(zip(names, runner([array[start : start + step] for array in batch]), strict=True))
+            seen += step
+    if not seen:
+        raise InputError("There are no samples to calibrate on. Check that the data has training samples.")
+
+
+def collect(
+    model: onnx.ModelProto,
+    limits: Mapping[str, tuple[np.ndarray | float, float] | None],
+    channel_axes: Mapping[str, int],
+    batches: Iterable[Arrays],
+    deadline: float = math.inf,
+) -> Statistics:
+    """Histograms of the tensors in `limits`, each first held within its own, and means of the others."""
+    statistics, rng = Statistics(), np.random.default_rng(0)
+    for count, tensors in enumerate(watch(model, [*{**limits, **channel_axes}], batches, deadline), 1):
+        for name, limit in limits.items():
+            statistics.histograms[name].add(
+                tensors[name] if limit is None else tensors[name].clip(*limit), rng
+            )
+        for name, axis in channel_axes.items():
+            mean = statistics.channel_means.get(name, 0.0)
+            statistics.channel_means[name] = mean + (by_channel(tensors[name], axis).mean(1) - mean) / count
+    return statistics
+
+
+def by_channel(values: np.ndarray, axis: int) -> np.ndarray:
+    """`values` with one row a channel."""
+    return values.swapaxes(0, axis).reshape(values.shape[axis], -1)

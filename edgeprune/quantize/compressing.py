@@ -1,0 +1,103 @@
+"""Choosing a precision, and writing it into the model."""
+
+import math
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+import onnx
+
+from edgeprune.graph import check_target, fit_target, layers
+from edgeprune.graph.edit import unpack
+from edgeprune.quantize import forms
+from edgeprune.quantize.calibration import Batches
+from edgeprune.quantize.sensitivity import Judge
+from edgeprune.quantize.tuning import Tuner
+from edgeprune.target import Target
+
+TOLERANCE = 0.12
+
+
+@dataclass(frozen=True)
+class Compressed:
+    model: onnx.ModelProto
+    precision: str
+    layers: dict[str, str]  # each layer's precision
+    int8_share: float  # of the multiply-accumulates
+    error: float  # the outputs' change, over their spread between samples; simulated for TensorRT
+    notes: list[str]
+
+
+def compress(
+    model: onnx.ModelProto,
+    target: Target,
+    batches: Batches,
+    *,
+    precision: str = "auto",
+    keep_float: Collection[str] = (),
+    time_models: Callable[[list[onnx.ModelProto]], list[float]] | None = None,
+    seconds: float | None = None,
+    tolerance: float = TOLERANCE,
+) -> Compressed:
+    """The model at `precision`; for "auto", at the fastest whose error is within `tolerance`.
+
+    `batches` gives the calibration inputs afresh at each call. `time_models` gives latencies on the target;
+    without it INT8 is taken to be the faster. Once `seconds` have passed no further improvement is tried.
+    """
+    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    forms.check_precision(target, precision)
+    forms.check_float(model)
+    model = fit_target(model, target)
+    judge = Judge(model, batches)
+    pinned = frozenset(forms.matching(forms.layer_names(model), keep_float))
+    floating = forms.float_precision(target)
+    if precision not in ("auto", "int8") or "int8" not in target.precisions:
+        return _in_float(model, target, floating if precision == "auto" else precision, judge, pinned)
+    attempt = Tuner(target, batches, judge, tolerance, deadline).run(model, pinned)
+    finished = forms.finish(attempt.model, target, "int8", judge.samples)
+    int8 = _described(model, finished, "int8", target, attempt.error)
+    if freed := sorted(attempt.in_float - pinned):
+        int8.notes.append(f"For accuracy these layers stay in {floating.upper()}: {', '.join(freed)}.")
+    objection = None
+    if not int8.int8_share:
+        objection = "no layer is left that INT8 would speed up"
+    elif int8.error > tolerance:
+        objection = f"INT8 changes the outputs by {int8.error:.1%}, over the {tolerance:.0%} allowed"
+    if precision == "int8" and int8.int8_share:
+        int8.notes.extend([f"Check the accuracy: {objection}."] if objection else [])
+        return int8
+    if not objection and not time_models:
+        return int8
+    rival = _in_float(model, target, floating, judge, ())
+    if not objection and time_models:
+        int8_ms, rival_ms = time_models([int8.model, rival.model])
+        if int8_ms < rival_ms:
+            return int8
+        objection = f"it takes {rival_ms:.3g} ms, and INT8 {int8_ms:.3g} ms"
+    return replace(rival, notes=[f"{floating.upper()} wins on this model: {objection}."])
+
+
+def _in_float(
+    model: onnx.ModelProto, target: Target, precision: str, judge: Judge, pinned: Collection[str]
+) -> Compressed:
+    finished = forms.finish(model, target, precision, judge.samples, pinned)
+    error = judge.error(finished) if precision == "fp16" and target.strongly_typed else 0.0
+    return _described(model, finished, precision, target, error)
+
+
+def _described(
+    original: onnx.ModelProto, finished: onnx.ModelProto, precision: str, target: Target, error: float
+) -> Compressed:
+    check_target(finished, target)
+    quantized = {node.output[0] for node in finished.graph.node if node.op_type == "DequantizeLinear"}
+    in_int8 = {node.name for node in finished.graph.node if node.input[1:2] and node.input[1] in quantized}
+    floating = "fp32" if precision == "fp32" else forms.float_precision(target)
+    graph, in_fp32 = unpack(original).graph, forms.fp32_nodes(finished)
+    precisions = {
+        str(layer.name): "int8" if layer.name in in_int8 else "fp32" if layer.name in in_fp32 else floating
+        for layer in filter(layers.is_layer, graph)
+    }
+    int8_macs = sum(layers.macs(node) for node in graph if precisions.get(str(node.name)) == "int8")
+    return Compressed(
+        finished, precision, precisions, int8_macs / (sum(map(layers.macs, graph)) or 1), error, []
+    )

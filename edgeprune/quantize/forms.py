@@ -1,0 +1,173 @@
+"""The steps from a float model to a deployed one: prepare, observe, quantize, finish."""
+
+import json
+import math
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from itertools import islice
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from edgeprune.errors import InputError, suggestion
+from edgeprune.graph import Arrays, layers
+from edgeprune.graph.edit import add, attribute, constant, dims, operand, pack, replace, unpack
+from edgeprune.graph.lowering import lower
+from edgeprune.quantize import gates, half, qdq, stem, widths
+from edgeprune.quantize.calibration import Batches, Statistics, collect
+from edgeprune.quantize.placement import candidates, place
+from edgeprune.quantize.ranges import METHODS, Range
+from edgeprune.target import Target
+
+# A weakly typed engine gets FP16 from the builder, which learns from this what to leave in FP32.
+_FP32_KEY = "edgeprune.fp32_nodes"
+
+
+def draft(model: onnx.ModelProto, target: Target, precision: str) -> onnx.ModelProto:
+    """The deployed form with stand-in scales. It runs as fast as the real one, and its outputs mean nothing."""
+    check_precision(target, precision)
+    precision = (
+        min(target.precisions, key=("int8", "fp16", "fp32").index) if precision == "auto" else precision
+    )
+    if precision == "int8":
+        model = prepare(model, target)
+        names = [name for node in model.graph.node for name in (*node.input, *node.output)]
+        # This range makes a Relu or a Clip free, as a measured one does.
+        model = quantize(model, target, dict.fromkeys(names, (0.0, 1.0)))
+    return finish(model, target, precision)
+
+
+def calibrate(model: onnx.ModelProto, target: Target, batches: Batches) -> dict[str, Range]:
+    """A range for each tensor that INT8 needs one for. They also fit the model with fewer channels."""
+    return observe(prepare(model, target), target, batches()).ranges(
+        METHODS[0], target.runtime != "onnxruntime"
+    )
+
+
+def apply_ranges(model: onnx.ModelProto, target: Target, ranges: Mapping[str, Range]) -> onnx.ModelProto:
+    """The INT8 form with exactly these activation ranges: no data is read and nothing is tuned."""
+    return finish(quantize(prepare(model, target), target, ranges), target, "int8")
+
+
+def check_precision(target: Target, precision: str) -> None:
+    if precision not in ("auto", *target.precisions):
+        raise InputError(
+            f"{target.name} does not run {precision}. Use --precision auto, or {' or '.join(target.precisions)}."
+        )
+
+
+def float_precision(target: Target) -> str:
+    """What the target runs where it does not run INT8."""
+    return "fp16" if "fp16" in target.precisions else "fp32"
+
+
+def fp32_nodes(model: onnx.ModelProto) -> list[str]:
+    """The nodes of a finished model that must not run in FP16."""
+    return json.loads({entry.key: entry.value for entry in model.metadata_props}.get(_FP32_KEY, "[]"))
+
+
+def check_float(model: onnx.ModelProto) -> None:
+    if any("Quantize" in node.op_type or "QLinear" in node.op_type for node in model.graph.node) or any(
+        tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer
+    ):
+        raise InputError(
+            "The model is already in INT8 or FP16. Give the float32 model that it was made from."
+        )
+
+
+def check_keep_float(model: onnx.ModelProto, patterns: Iterable[str]) -> None:
+    """Raise an InputError for a pattern that matches no layer."""
+    names = layer_names(model)
+    for pattern in patterns:
+        if not matching(names, [pattern]):
+            raise InputError(
+                f"keep_float '{pattern}' matches no layer.{suggestion(pattern, names)} "
+                f"Layers have names such as {', '.join(names[:3])}."
+            )
+
+
+def layer_names(model: onnx.ModelProto) -> list[str]:
+    return [str(node.name) for node in ir.from_proto(model).graph if layers.is_layer(node)]
+
+
+def matching(names: Iterable[str], patterns: Collection[str]) -> set[str]:
+    """The layers that a glob pattern matches, or whose parent module it does."""
+    return {
+        name
+        for name in names
+        for glob in patterns
+        if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+    }
+
+
+def plain(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """One spelling for HardSwish and for global pooling, the one that the later steps know."""
+    model = unpack(proto)
+    for node in list(model.graph):
+        if node.op_type == "HardSwish":
+            lower(node, opset)
+        elif node.op_type == "ReduceMean" and (rank := len(dims(operand(node, 0)))) == 4:
+            axes = attribute(node, "axes") or constant(node, 1)
+            if axes is not None and sorted(axis % rank for axis in axes) == [2, 3]:
+                pooled = add(node, "GlobalAveragePool", node.inputs[0])
+                replace(node, pooled if attribute(node, "keepdims", 1) else add(node, "Flatten", pooled))
+    return pack(model)
+
+
+def prepare(proto: onnx.ModelProto, target: Target, in_float: Collection[str] = ()) -> onnx.ModelProto:
+    """The same function, still in float, arranged so that the target has a quick integer kernel for it all."""
+    proto = plain(proto, target.opset)
+    if target.runtime != "onnxruntime":
+        return proto
+    model = unpack(proto)
+    gates.rewrite(model.graph)
+    if target.machine != "arm64" and target.opset == 17:
+        gates.fuse_silu(model)
+    model = unpack(pack(model))
+    widths.rewrite(model.graph)
+    for layer in candidates(model.graph, target):
+        if layer.name not in in_float:
+            stem.rewrite(layer)
+    return pack(model)
+
+
+def observe(
+    prepared: onnx.ModelProto, target: Target, batches: Iterable[Arrays], deadline: float = math.inf
+) -> Statistics:
+    placement = place(unpack(prepared).graph, target)
+    on_cpu = target.runtime == "onnxruntime"
+    limits = {str(value.name): gates.limits(value) if on_cpu else None for value in placement.readers}
+    axes = {str(operand(layer, 0).name): 1 for layer in placement.layers if layers.has_plain_bias(layer)}
+    return collect(prepared, limits, axes, batches, deadline)
+
+
+def quantize(
+    prepared: onnx.ModelProto,
+    target: Target,
+    ranges: Mapping[str, Range],
+    channel_means: Mapping[str, np.ndarray] | None = None,
+    in_float: Collection[str] = (),
+) -> onnx.ModelProto:
+    model = unpack(prepared)
+    qdq.write(model.graph, place(model.graph, target, in_float), ranges, channel_means or {}, target)
+    return pack(model)
+
+
+def finish(
+    proto: onnx.ModelProto,
+    target: Target,
+    precision: str,
+    samples: Iterable[Arrays] | None = None,
+    in_fp32: Collection[str] = (),
+) -> onnx.ModelProto:
+    """Put what is not INT8 in FP16, where the target has that, and record the choice in the model."""
+    model = unpack(proto)
+    model.metadata_props["edgeprune.precision"] = precision
+    if precision != "fp32" and "fp16" in target.precisions:
+        peaks = {} if samples is None else half.peaks(proto, model.graph, islice(samples, 16))
+        in_fp32 = half.fragile(model.graph, peaks) | set(in_fp32)
+        model.metadata_props[_FP32_KEY] = json.dumps(sorted(in_fp32))
+        if target.strongly_typed:
+            half.convert(model.graph, in_fp32)
+    return pack(model)

@@ -1,0 +1,109 @@
+"""How much the outputs suffer: from a whole quantized model, and from each tensor's rounding alone."""
+
+import time
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from edgeprune.errors import InputError
+from edgeprune.graph import Arrays, Runner
+from edgeprune.graph.edit import add, dims, pack, redirect, unpack
+from edgeprune.graph.parity import relative_error
+from edgeprune.quantize.calibration import Batches, watch
+from edgeprune.quantize.grids import Grid
+
+Key = TypeVar("Key", bound=Hashable)
+
+_SAMPLES = 64
+_LARGEST_BYTES = 128 << 20
+
+
+class Judge:
+    """The float model's answers on the first few samples, against which other forms are scored."""
+
+    def __init__(self, model: onnx.ModelProto, batches: Batches):
+        runner, held = Runner(model), 0
+        step = runner.batch_size or 1
+        self.samples: list[Arrays] = []
+        self._answers: list[Arrays] = []
+        pieces = (
+            [array[start : start + step].copy() for array in batch]
+            for batch in batches()
+            for start in range(0, len(batch[0]), step)
+        )
+        for sample in pieces:
+            self.samples.append(sample)
+            self._answers.append(runner(sample))
+            held += sum(array.nbytes for array in (*sample, *self._answers[-1]))
+            if len(self.samples) * step >= _SAMPLES or held > _LARGEST_BYTES:
+                break
+        if not self.samples:
+            raise InputError(
+                "There are no samples to calibrate on. Check that the data has training samples."
+            )
+        # What an output has in common for all samples carries no information, so does not count as signal.
+        self._offsets = [_offset(output) for output in _joined(self._answers)]
+
+    def error(self, model: onnx.ModelProto) -> float:
+        runner = Runner(model)
+        return self._score([runner(sample) for sample in self.samples])
+
+    def damage(
+        self, prepared: onnx.ModelProto, trials: Mapping[Key, tuple[str, Grid]], samples: int, deadline: float
+    ) -> dict[Key, float]:
+        """For each trial, the error with only that tensor rounded to that grid. Empty if time is up."""
+        ranks, injected = _with_noise_inputs(prepared, {name for name, _ in trials.values()})
+        runner = Runner(injected)
+        silence = {name: np.zeros([1] * rank, np.float32) for name, rank in ranks.items()}
+        results: dict[Key, list[Arrays]] = {key: [] for key in trials if trials[key][0] in ranks}
+        held = 0
+        for sample, tensors in zip(
+            self.samples[:samples], watch(prepared, ranks, self.samples), strict=False
+        ):
+            for key, outputs in results.items():
+                if time.monotonic() > deadline:
+                    break
+                name, grid = trials[key]
+                noise = {**silence, name: grid.round(tensors[name]) - tensors[name]}
+                outputs.append(runner.run([*map(runner.fill, sample), *noise.values()]))
+                held += sum(array.nbytes for array in outputs[-1])
+            if time.monotonic() > deadline or held > _LARGEST_BYTES:
+                break
+        done = min(map(len, results.values()), default=0)
+        return {key: self._score(outputs[:done]) for key, outputs in results.items() if done}
+
+    def _score(self, results: list[Arrays]) -> float:
+        before, after = _joined(self._answers[: len(results)]), _joined(results)
+        centred = (
+            [output - offset for output, offset in zip(outputs, self._offsets, strict=True)]
+            for outputs in (before, after)
+        )
+        return relative_error(*centred)
+
+
+def _joined(results: list[Arrays]) -> list[np.ndarray]:
+    return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+
+def _offset(output: np.ndarray) -> np.ndarray | float:
+    if len(output) < 8 or not np.isfinite(output).all() or not np.ptp(output, axis=0).any():
+        return 0.0
+    return output.mean(0)
+
+
+def _with_noise_inputs(prepared: onnx.ModelProto, names: set[str]) -> tuple[dict[str, int], onnx.ModelProto]:
+    """A model that adds a further input to each named tensor, so that one session serves every trial."""
+    model, ranks = unpack(prepared), {}
+    for name, value in ir.convenience.create_value_mapping(model.graph).items():
+        if name in names and dims(value) and (readers := value.consumers()):
+            ranks[name] = len(dims(value))
+            noise = ir.val(f"{name}/noise", ir.DataType.FLOAT, [None] * ranks[name])
+            model.graph.inputs.append(noise)
+            noisy = add(readers[0], "Add", value, noise)
+            noisy.type, noisy.shape = value.type, value.shape
+            for reader in readers:
+                redirect(reader, value, noisy)
+    return ranks, pack(model)

@@ -1,0 +1,148 @@
+"""The search for an accurate INT8 form. Each step costs more, and runs only if the error calls for it."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx
+import onnx_ir as ir
+
+from edgeprune import progress
+from edgeprune.graph.edit import dims, unpack, variables
+from edgeprune.graph.layers import macs
+from edgeprune.quantize import forms
+from edgeprune.quantize.calibration import Batches, Statistics
+from edgeprune.quantize.equalize import equalize
+from edgeprune.quantize.grids import Grid, grid, groups
+from edgeprune.quantize.placement import candidates, place
+from edgeprune.quantize.ranges import METHODS, Range, choose
+from edgeprune.quantize.sensitivity import Judge
+from edgeprune.target import Target
+
+# A tensor is worth slowing the model for if it alone gives this share of the tolerated error.
+_HARMFUL = 0.2
+_RETUNED_TENSORS = 6
+# Moving one value through memory takes about as long as this many multiply-accumulates.
+_MACS_PER_VALUE = 50
+
+
+@dataclass(frozen=True)
+class Attempt:
+    prepared: onnx.ModelProto
+    statistics: Statistics
+    ranges: Mapping[str, Range]
+    in_float: frozenset[str]
+    model: onnx.ModelProto
+    error: float = math.inf
+
+
+@dataclass
+class Tuner:
+    target: Target
+    batches: Batches
+    judge: Judge
+    tolerance: float
+    deadline: float
+
+    def run(self, model: onnx.ModelProto, pinned: frozenset[str]) -> Attempt:
+        started = time.monotonic()
+        best = self._calibrated(model, pinned)
+        # A further step takes about as long as the first did.
+        self.deadline -= time.monotonic() - started
+        if self._wants_better(best, self.tolerance / 2):
+            best = min(best, self._equalized(model, best), key=lambda attempt: attempt.error)
+        if self._wants_better(best, self.tolerance * 0.75):
+            damage = self._damage(best)
+            best = min(best, self._retuned(best, damage), key=lambda attempt: attempt.error)
+            if self._wants_better(best, self.tolerance):
+                best = self._mixed(best, damage)
+        return best
+
+    def _wants_better(self, attempt: Attempt, error: float) -> bool:
+        return attempt.error > error and time.monotonic() < self.deadline
+
+    def _part_of_time(self, share: float) -> float:
+        now = time.monotonic()
+        return now + (self.deadline - now) * share
+
+    def _grid(self, span: Range) -> Grid:
+        return grid(*span, self.target)
+
+    def _calibrated(self, model: onnx.ModelProto, pinned: frozenset[str]) -> Attempt:
+        with progress.bar("Calibrating"):
+            prepared = forms.prepare(model, self.target, pinned)
+            statistics = forms.observe(prepared, self.target, self.batches(), self._part_of_time(0.25))
+            ranges = statistics.ranges(METHODS[0], self.target.runtime != "onnxruntime")
+            return self._scored(Attempt(prepared, statistics, ranges, pinned, prepared))
+
+    def _scored(self, draft: Attempt) -> Attempt:
+        means = draft.statistics.channel_means
+        model = forms.quantize(draft.prepared, self.target, draft.ranges, means, draft.in_float)
+        return replace(draft, model=model, error=self.judge.error(model))
+
+    def _damage(self, attempt: Attempt) -> dict[str, float]:
+        """The error from each quantized tensor alone, worst first."""
+        placement = place(unpack(attempt.prepared).graph, self.target, attempt.in_float)
+        names = sorted({name for group in groups(placement).values() for name in group})
+        trials = {name: (name, self._grid(attempt.ranges[name])) for name in names}
+        with progress.bar("Finding what INT8 harms"):
+            damage = self.judge.damage(attempt.prepared, trials, 8, self._part_of_time(0.4))
+        return dict(sorted(damage.items(), key=lambda entry: -entry[1]))
+
+    def _equalized(self, model: onnx.ModelProto, attempt: Attempt) -> Attempt:
+        damage = self._damage(attempt) if attempt.error > self.tolerance else {}
+        harmful = {name for name, error in damage.items() if error > _HARMFUL * self.tolerance}
+        evened = equalize(forms.plain(model, self.target.opset), self.judge.samples, harmful)
+        return self._calibrated(evened, attempt.in_float)
+
+    def _retuned(self, attempt: Attempt, damage: Mapping[str, float]) -> Attempt:
+        """The worst tensors each take the range that does the outputs least harm."""
+        spans = {
+            (name, method): choose(
+                attempt.statistics.histograms[name], method, self.target.runtime != "onnxruntime"
+            )
+            for name in list(damage)[:_RETUNED_TENSORS]
+            for method in METHODS
+        }
+        if not spans:
+            return attempt
+        trials = {key: (key[0], self._grid(span)) for key, span in spans.items()}
+        errors = self.judge.damage(attempt.prepared, trials, 32, self._part_of_time(0.3))
+        best_last = sorted(errors, key=lambda key: -errors[key])
+        return self._scored(
+            replace(attempt, ranges={**attempt.ranges, **{key[0]: spans[key] for key in best_last}})
+        )
+
+    def _mixed(self, attempt: Attempt, damage: Mapping[str, float]) -> Attempt:
+        """The fewest layers in float, taken by damage for the time that they cost, that meet the tolerance."""
+        order = _float_order(unpack(attempt.prepared).graph, self.target, damage)
+        failed, passed, best = 0, len(order) + 1, attempt
+        while passed - failed > 1 and time.monotonic() < self.deadline:
+            count = min(2 * failed + 1, (failed + passed) // 2)
+            trial = self._scored(replace(attempt, in_float=attempt.in_float.union(*order[:count])))
+            failed, passed = (failed, count) if trial.error <= self.tolerance else (count, passed)
+            if trial.error <= self.tolerance or trial.error < best.error > self.tolerance:
+                best = trial
+        return best
+
+
+def _float_order(graph: ir.Graph, target: Target, damage: Mapping[str, float]) -> list[set[str]]:
+    """Sets of layers, each of which frees one tensor from rounding; the best bargain first."""
+    layers, placement = set(candidates(graph, target)), place(graph, target)
+    bargains = []
+    for value, readers in placement.readers.items():
+        owners = layers.intersection(readers)
+        source = value.producer()
+        while source and source in placement.integer and source not in layers:
+            source = variables(source)[0].producer()
+        if source and source in placement.integer:
+            owners.add(source)
+        if owners and value.name in damage:
+            cost = sum(
+                macs(layer) + _MACS_PER_VALUE * math.prod(dims(layer.outputs[0])[1:]) for layer in owners
+            )
+            bargains.append(
+                (damage[str(value.name)] ** 2 / (cost or 1), {str(layer.name) for layer in owners})
+            )
+    return [names for _, names in sorted(bargains, key=lambda bargain: -bargain[0])]
