@@ -102,7 +102,8 @@ def _by_class(folder: Path) -> dict[str, list[str]]:
     for entry in entries(folder):
         if entry.is_dir():
             # macOS spells accents with two code points, other systems with one.
-            groups[unicodedata.normalize("NFC", entry.name)] = list(walk(entry.path))
+            name = unicodedata.normalize("NFC", os.fsencode(entry.name).decode(errors="backslashreplace"))
+            groups[name] = list(walk(entry.path))
         elif is_picture(entry):
             groups.setdefault("", []).append(entry.path)
     if not any(groups.values()):

@@ -37,7 +37,8 @@ PLAIN_FIELDS = {
     "path_name": re.compile(r"(weight|tensor)_\d+"),
     "type": re.compile(r"builtins\.(tuple|list|dict)|collections\.OrderedDict|cpu|cuda"),
 }
-RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default)
+aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 
 
 def load_exported(path: Path, allow_pickle: bool) -> tuple[nn.Module, dict[str, Shape]]:
@@ -65,12 +66,19 @@ def load_exported(path: Path, allow_pickle: bool) -> tuple[nn.Module, dict[str, 
 
 
 def _free_batch(module: fx.GraphModule, batch: int | None) -> None:
-    """An export at a fixed batch size has that size written into its reshapes."""
+    """An export at a fixed batch size has that size written into its reshapes and expansions."""
     module._forward_pre_hooks.clear()  # They refuse any other size.
-    for node in module.graph.nodes:
-        shape = known_sides(node.meta["val"].shape) if node.target in RESHAPES else []
-        if batch and shape and all(shape) and (shape[0] or 0) % batch == 0:
-            node.update_arg(1, [-1, *shape[1:]])
+    graph = module.graph
+    first = graph.find_nodes(op="placeholder")[0]
+    for node in [node for node in graph.nodes if node.target in (*RESHAPES, aten.expand.default)]:
+        rows, *rest = node.meta["val"].shape or (0,)
+        if not batch or not all(known_sides([rows, *rest])):
+            continue
+        if node.target in RESHAPES and rows % batch == 0:
+            node.update_arg(1, [-1, *rest])
+        elif node.target not in RESHAPES and rows == batch:
+            with graph.inserting_before(node):
+                node.update_arg(1, [graph.call_function(aten.sym_size.int, (first, 0)), *rest])
     module.recompile()
 
 

@@ -68,6 +68,8 @@ def _fit_one(loaded: Loaded, request: Request) -> Fitted:
     dataset = _open(loaded, request, run)
     if request.settings and dataset.preprocess.image is None:
         notes.append("Arrays reach the model as they are, so --input-size, --mean and --std are not used.")
+    if dataset.preprocess.image and "mean" not in loaded.settings | request.settings:
+        notes.append("The model names no mean and std, so ImageNet's are used; --mean and --std set others.")
     example, known = _example(dataset), _known(loaded, request, dataset, run)
     dataset, head = match_outputs(dataset, run(example)[0].shape[1:], known, request.new_head)
     if not dataset.val.labelled:
@@ -98,13 +100,14 @@ def _open(loaded: Loaded, request: Request, run: Run) -> Dataset:
     datasets = [
         open_dataset(request.found, c, loaded.inputs, request.seed, loaded.known.hold_out) for c in choices
     ]
-    if loaded.shapes:
-        check_shapes(datasets[0], loaded.shapes)
     step = (
         "Give the --input-size that it was trained at."
         if choices[0]
         else "Store the arrays as it takes them."
     )
+    if loaded.shapes:
+        check_shapes(datasets[0], loaded.shapes)
+        step = "Check the type of its inputs, and export it with a dynamic batch size."
     return datasets[_first_that_runs(run, list(map(_example, datasets)), step)]
 
 

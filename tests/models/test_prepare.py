@@ -54,8 +54,12 @@ def write_pt2(path, module, batch=1, dynamic=False):
 
 
 class Viewing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token = nn.Parameter(torch.zeros(1, 3, 1))
+
     def forward(self, x):
-        return x.view(x.size(0), 3, -1).mean(2)
+        return torch.cat([self.token.expand(x.size(0), -1, -1), x.view(x.size(0), 3, -1)], 2).mean(2)
 
 
 def test_a_module_is_left_as_it_was(data):
