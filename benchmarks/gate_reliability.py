@@ -2,8 +2,8 @@
 
     python benchmarks/gate_reliability.py [--case self|slower] [--load quiet|loaded] [--runs 100]
 
-`self` gates a model against itself. `slower` gates it against a copy with 15% more layers, whose true
-slowdown is first measured with ONNX Runtime alone. `loaded` keeps one core and the memory bus busy.
+`self` gates a model against itself. `slower` gates it against a copy with more layers, whose true
+slowdown, about 15%, is first measured with ONNX Runtime alone. `loaded` keeps one core and the memory bus busy.
 Each run is the installed `edgeprune gate` command with its defaults, timed from start to exit.
 """
 
@@ -26,7 +26,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 SHAPE = (1, 32, 20, 20)
-LAYERS, SLOWER_LAYERS = 20, 23
+LAYERS, SLOWER_LAYERS = 21, 24
 VERDICTS = {0: "pass", 1: "fail", 4: "inconclusive"}
 
 

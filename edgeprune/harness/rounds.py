@@ -15,7 +15,7 @@ from edgeprune.harness.measurement import Measurement, Round
 # Every process holds a runtime and its model, and a small board has room for few.
 MAX_PROCESSES = 4
 MAX_BURSTS = 16
-MIN_TIMING_SECONDS = 0.08
+MIN_TIMING_SECONDS = 0.05
 MAX_TIMING_SECONDS = 2.0
 WARM_UP_SHARE = 0.25
 # After a run ONNX Runtime's extra threads spin for tens of ms, on the cores that the next model needs.
@@ -42,20 +42,21 @@ def measure(
     interval_ms: float = 0,
     min_rounds: int = 3,
     min_samples: int = 1,
-    settled: Callable[[Rounds], bool] = lambda rounds: False,
+    settled: Callable[[Rounds], bool] | None = None,
 ) -> dict[str, Measurement]:
     """Measure `models` side by side for about `seconds`, or until `settled` says that it has seen enough.
 
     `min_rounds` rounds of `min_samples` runs each are made however long they take. With `interval_ms`,
     runs start that far apart, as a camera's frames would.
     """
-    timing_seconds = max(MIN_TIMING_SECONDS, seconds / (100 * len(models)))
+    # Short rounds reach a verdict soonest; longer ones spend less of the time on starting processes.
+    timing_seconds = max(MIN_TIMING_SECONDS, seconds / len(models) / (200 if settled else 30))
     spins = device.target.runtime == "onnxruntime" and device.target.threads > 1
     plan = _Plan(batch_size, interval_ms, min_samples, timing_seconds, SPIN_SECONDS if spins else 0)
     rounds: Rounds = {name: [] for name in models}
     ends: list[float] = []
     with progress.bar("Measuring", seconds) as show:
-        while len(ends) < min_rounds or not (settled(rounds) or _out_of_time(ends, seconds)):
+        while len(ends) < min_rounds or not ((settled and settled(rounds)) or _out_of_time(ends, seconds)):
             for name, result in _round(models, device, plan, len(ends)).items():
                 rounds[name].append(result)
             ends.append(time.monotonic())
