@@ -3,8 +3,8 @@
     python benchmarks/gate_reliability.py [--case self|slower] [--load quiet|loaded] [--runs 100]
 
 `self` gates a model against itself. `slower` gates it against a copy with more layers, whose true
-slowdown, about 15%, is first measured with ONNX Runtime alone. `loaded` keeps one core and the memory bus busy.
-Each run is the installed `edgeprune gate` command with its defaults, timed from start to exit.
+slowdown, about 15%, is first measured with ONNX Runtime alone. `loaded` keeps one core and the
+memory bus busy. Each run is the installed `edgeprune gate` with its defaults, timed from start to exit.
 """
 
 import argparse
