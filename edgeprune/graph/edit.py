@@ -1,5 +1,6 @@
 """The few operations that every rewrite of an onnx-ir graph is made of."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,10 @@ from onnx_ir.passes import common as passes
 
 
 def unpack(model: onnx.ModelProto) -> ir.Model:
-    """An editable view of `model`, with types and shapes wherever ONNX can infer them."""
-    return infer(ir.from_proto(model))
-
-
-def infer(model: ir.Model) -> ir.Model:
-    return passes.ShapeInferencePass(check_type=False, strict_mode=False)(model).model
+    """An editable copy of `model`, with types and shapes wherever ONNX can infer them."""
+    # onnx-ir renames tensors in the very proto that it was given.
+    editable = ir.from_proto(copy.deepcopy(model))
+    return passes.ShapeInferencePass(check_type=False, strict_mode=False)(editable).model
 
 
 def pack(model: ir.Model) -> onnx.ModelProto:
@@ -69,11 +68,13 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
 
 
-def add(near: ir.Node, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
+def add(
+    near: ir.Node, op_type: str, *inputs: Any, domain: str = "", name: str | None = None, **attributes: Any
+) -> ir.Value:
     """The output of a new node in `near`'s graph. Inputs that are arrays become initializers."""
     assert near.graph is not None
     values = [item if item is None or isinstance(item, ir.Value) else _store(near, item) for item in inputs]
-    node = ir.node(op_type, values, attributes, domain=domain, name=f"{near.name}/{op_type}")
+    node = ir.node(op_type, values, attributes, domain=domain, name=name or f"{near.name}/{op_type}")
     node.outputs[0].name = f"{node.name}_output"
     near.graph.insert_before(near, node)
     return node.outputs[0]
@@ -121,6 +122,6 @@ def _store(near: ir.Node, array: np.ndarray) -> ir.Value:
     name = f"{near.name}/constant_{len(near.graph.initializers)}"
     while name in near.graph.initializers:
         name += "_"
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
     near.graph.register_initializer(value)
     return value

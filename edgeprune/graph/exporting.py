@@ -94,7 +94,7 @@ def _compile(
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
-            f"The model cannot be written as ONNX: {cause} Replace that operation, or move it out of the model."
+            f"The model cannot be written as ONNX: {cause} Replace that, or move it out of the model."
         ) from error
     finally:
         logger.setLevel(level)

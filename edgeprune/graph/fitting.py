@@ -24,11 +24,11 @@ def fit_target(proto: onnx.ModelProto, target: Target) -> onnx.ModelProto:
 
 
 def check_target(proto: onnx.ModelProto, target: Target) -> None:
-    """Raise an InputError that says why the target's runtime would refuse the model, if it would."""
+    """Raise an InputError with the reason if the target's runtime would refuse the model."""
     if opset_of(proto) > target.opset or proto.ir_version > ir_version(target.opset):
         raise InputError(
-            f"The model has opset {opset_of(proto)} and IR version {proto.ir_version}, but {target.name} takes "
-            f"at most {target.opset} and {ir_version(target.opset)}. Build it for that target."
+            f"The model has opset {opset_of(proto)} and IR version {proto.ir_version}, but {target.name} "
+            f"takes at most {target.opset} and {ir_version(target.opset)}. Build it for that target."
         )
     if target.release is None:
         return

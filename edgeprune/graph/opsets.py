@@ -100,7 +100,9 @@ def _drop_newer_defaults(node: ir.Node, present: int, opset: int) -> None:
         default = new.attributes[name].default_value
         value = attribute(node, name)
         unit_dilation = name == "dilations" and set(value) == {1}
-        if not unit_dilation and not (default.type and ir.from_proto(default).value == value):
+        if not unit_dilation and not (
+            default.type and ir.serde.deserialize_attribute(default).value == value
+        ):
             raise _too_new(node, f"{name}={value}", opset)
         del node.attributes[name]
 

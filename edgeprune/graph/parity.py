@@ -51,8 +51,11 @@ def _by_unit(signal: np.ndarray, noise: np.ndarray, axis: int) -> float:
     enough = signal.size >= _UNIT_SAMPLES * signal.shape[axis]
     peaks, signal, noise = np.sqrt(signal.max(others)), signal.sum(others), noise.sum(others)
     largest_first = np.argsort(-peaks)
-    gaps = np.flatnonzero(peaks[largest_first][:-1] > _UNIT_GAP * peaks[largest_first][1:]) + 1
-    # Only the first gap counts: below it lie rare classes and dead channels, whose size is mere chance.
-    units = np.split(largest_first, gaps[:1] if enough else [])
-    floor = 1e-10 * signal.sum() + 1e-30
-    return float(max(np.sqrt(noise[unit].sum() / (signal[unit].sum() + floor)) for unit in units))
+    ranked = peaks[largest_first]
+    large = int((ranked * _UNIT_GAP >= ranked[0]).sum())
+    # A second unit lies well below the first, with nothing between, and is not just dead channels.
+    apart = (
+        enough and large < len(ranked) and ranked[0] * 1e-5 < ranked[large] < ranked[large - 1] / _UNIT_GAP
+    )
+    units = np.split(largest_first, [large] if apart else [])
+    return float(max(np.sqrt(noise[unit].sum() / (signal[unit].sum() + 1e-30)) for unit in units))

@@ -16,8 +16,10 @@ from edgeprune.graph.storage import load
 from edgeprune.graph.tidy import flush_denormals, tidy
 
 _TIMEOUT_S = 300
-_SCRIPT = "import sys, onnx, onnxsim; onnx.save(onnxsim.simplify(onnx.load('in.onnx'), skipped_optimizers=sys.argv[1:])[0], 'out.onnx')"
-
+_SCRIPT = """
+import sys, onnx, onnxsim
+onnx.save(onnxsim.simplify(onnx.load("in.onnx"), skipped_optimizers=sys.argv[1:])[0], "out.onnx")
+"""
 # These lose a layer's name, and wrap it in Reshapes that break TensorRT's attention patterns.
 _SKIPPED = ("fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv")
 

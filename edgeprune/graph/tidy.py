@@ -31,7 +31,7 @@ def tidy(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 def flush_denormals(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, int]:
     """Zero the layers' weights that are so small that they, or their products, stall a CPU; count them."""
-    model, flushed = ir.from_proto(proto), 0
+    model, flushed = unpack(proto), 0
     for layer in filter(layers.is_layer, model.graph):
         for value in layer.inputs[1:]:
             if value is None or value.const_value is None or value.dtype != ir.DataType.FLOAT:

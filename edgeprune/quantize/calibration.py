@@ -1,5 +1,6 @@
 """Watching a model's inner tensors, one sample at a time, so that memory does not grow with the data."""
 
+import copy
 import math
 import time
 from collections import defaultdict
@@ -32,8 +33,7 @@ def watch(
     model: onnx.ModelProto, names: Collection[str], batches: Iterable[Arrays], deadline: float = math.inf
 ) -> Iterator[dict[str, np.ndarray]]:
     """The named float tensors, for each of the smallest batches that the model takes."""
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
+    probe = copy.deepcopy(model)
     del probe.graph.output[:]
     probe.graph.output.extend(
         onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names

@@ -15,7 +15,7 @@ from edgeprune.quantize.sensitivity import Judge
 from edgeprune.quantize.tuning import Tuner
 from edgeprune.target import Target
 
-TOLERANCE = 0.12
+TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Evening out the channels of a tensor, so that its one scale suits them all.
 
 A layer's output channels are multiplied by factors, which the next layers' weights divide out again. The
-factors pass through ReLU, pooling and gating products; any other reader, such as the gate itself, has
-its input scaled back first, which takes time. The same trade from a LayerNormalization into the products after it is known as smoothing.
+factors pass through ReLU, pooling and gating products. Any other reader, such as the gate itself, has its
+input scaled back first, which takes time. From a LayerNormalization the same trade is known as smoothing.
 """
 
 from collections.abc import Collection, Iterable
@@ -71,7 +71,7 @@ def equalize(proto: onnx.ModelProto, batches: Iterable[Arrays], harmful: Collect
 
 
 def _region(source: ir.Node) -> _Region | None:
-    """Everything that the source's channels reach up to the next layers, if factors can pass through it all."""
+    """Everything that the source's channels reach, up to the next layers."""
     if source.op_type == "LayerNormalization":
         stored = all(value is None or value.const_value is not None for value in source.inputs[1:])
         if not stored or len(dims(operand(source, 1))) != 1:
@@ -89,7 +89,7 @@ def _region(source: ir.Node) -> _Region | None:
                 region.exits.append((node, value))
             elif node.outputs[0] not in region.values:
                 region.values.append(node.outputs[0])
-    products = [node for value in region.values if (node := value.producer()) and node.op_type == "Mul"]
+    products = [made for value in region.values if (made := value.producer()) and made.op_type == "Mul"]
     linear = all(sum(value in region.values for value in node.inputs) == 1 for node in products)
     return region if region.sinks and linear and (region.axis == 1 or not region.exits) else None
 

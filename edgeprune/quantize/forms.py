@@ -14,7 +14,7 @@ from edgeprune.errors import InputError, suggestion
 from edgeprune.graph import Arrays, layers
 from edgeprune.graph.edit import add, attribute, constant, dims, operand, pack, replace, unpack
 from edgeprune.graph.lowering import lower
-from edgeprune.quantize import gates, half, qdq, stem, widths
+from edgeprune.quantize import gates, half, products, qdq, stem, upsampling, widths
 from edgeprune.quantize.calibration import Batches, Statistics, collect
 from edgeprune.quantize.placement import candidates, place
 from edgeprune.quantize.ranges import METHODS, Range
@@ -25,7 +25,7 @@ _FP32_KEY = "edgeprune.fp32_nodes"
 
 
 def draft(model: onnx.ModelProto, target: Target, precision: str) -> onnx.ModelProto:
-    """The deployed form with stand-in scales. It runs as fast as the real one, and its outputs mean nothing."""
+    """The deployed form with stand-in scales. It is for timing: its outputs mean nothing."""
     check_precision(target, precision)
     precision = (
         min(target.precisions, key=("int8", "fp16", "fp32").index) if precision == "auto" else precision
@@ -52,9 +52,8 @@ def apply_ranges(model: onnx.ModelProto, target: Target, ranges: Mapping[str, Ra
 
 def check_precision(target: Target, precision: str) -> None:
     if precision not in ("auto", *target.precisions):
-        raise InputError(
-            f"{target.name} does not run {precision}. Use --precision auto, or {' or '.join(target.precisions)}."
-        )
+        choices = ", ".join(("auto", *target.precisions))
+        raise InputError(f"{target.name} does not run {precision}. Give --precision one of: {choices}.")
 
 
 def float_precision(target: Target) -> str:
@@ -116,11 +115,13 @@ def plain(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 
 def prepare(proto: onnx.ModelProto, target: Target, in_float: Collection[str] = ()) -> onnx.ModelProto:
-    """The same function, still in float, arranged so that the target has a quick integer kernel for it all."""
+    """The same function, still in float, arranged for the target's quickest integer kernels."""
     proto = plain(proto, target.opset)
     if target.runtime != "onnxruntime":
         return proto
     model = unpack(proto)
+    products.rewrite(model.graph)
+    upsampling.rewrite(model.graph)
     gates.rewrite(model.graph)
     if target.machine != "arm64" and target.opset == 17:
         gates.fuse_silu(model)

@@ -62,9 +62,9 @@ def limits(value: ir.Value) -> tuple[np.ndarray | float, float] | None:
         return -_SIGMOID_REACH, _SIGMOID_REACH
     if reader and reader.op_type == "QuickGelu":
         return _SILU_FLOOR, np.inf
-    *before, gate = self_gate(value) or [None]
-    if gate is None or gate.op_type not in ("Sigmoid", "Clip"):
+    if not (chain := self_gate(value)) or chain[-1].op_type not in ("Sigmoid", "Clip"):
         return None
+    *before, gate = chain
     if gate.op_type == "Clip" and constant(gate, 1) != 0:
         return None
     shut = -_SIGMOID_REACH if gate.op_type == "Sigmoid" else 0.0

@@ -1,4 +1,4 @@
-"""FP16 written into the graph, around the nodes that would overflow in it. Inputs and outputs stay float32."""
+"""FP16 written into the graph, around the nodes that would overflow. Inputs and outputs stay float32."""
 
 from collections.abc import Collection, Iterable, Mapping
 

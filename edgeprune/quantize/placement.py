@@ -1,5 +1,6 @@
 """Where Q/DQ goes, so that each runtime fuses the most."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -10,10 +11,13 @@ from edgeprune.graph.layers import has_plain_bias, is_depthwise, is_layer, is_sc
 from edgeprune.target import Target
 
 CLIPS = ("Relu", "Clip")
-_MOVES = ("Flatten", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+_MOVES = ("Flatten", "Gather", "MaxPool", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _POOLS = ("AveragePool", "GlobalAveragePool")
 # ONNX Runtime has a QLinear kernel for each of these.
 _INTEGER = ("Add", "Concat", "LeakyRelu", "Mul", "Sigmoid", *_POOLS)
+
+# Converting the input of a product with this few weights takes longer than the product.
+_SMALL_MATRIX = 256
 
 
 @dataclass
@@ -60,7 +64,9 @@ def _decodes(layer: ir.Node) -> bool:
 
 
 def _gains_on_cpu(layer: ir.Node) -> bool:
-    return layer.op_type == "MatMul" or has_plain_bias(layer)
+    if layer.op_type == "MatMul":
+        return math.prod(dims(operand(layer, 1))) > _SMALL_MATRIX
+    return has_plain_bias(layer)
 
 
 def _gains_on_tensorrt(layer: ir.Node) -> bool:
@@ -89,11 +95,15 @@ def _extend_for_cpu(graph: ir.Graph, placement: Placement) -> None:
     eight_bit: set[ir.Value] = set()
     for node in graph:
         inputs = variables(node)
-        fed = bool(inputs) and all(value in eight_bit for value in inputs) and _has_integer_kernel(node)
+        floats = [value for value in inputs if value not in eight_bit]
+        # A Concat's output would be quantized anyway, so its float inputs may as well be.
+        fed = len(floats) < (len(inputs) if node.op_type == "Concat" else 1) and _has_integer_kernel(node)
         free = node.op_type in CLIPS or node.op_type in _POOLS
         if (node in chosen and node.op_type == "Conv") or (fed and (node in useful or free)):
             placement.integer.append(node)
             eight_bit.update(node.outputs)
+            for value in floats:
+                placement.quantize(value, node)
             if is_scaling(node):
                 placement.layers.append(node)
             for value in node.outputs:

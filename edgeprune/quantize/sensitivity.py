@@ -85,13 +85,12 @@ class Judge:
 
 
 def _joined(results: list[Arrays]) -> list[np.ndarray]:
-    return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+    return [np.concatenate(parts, dtype=np.float32) for parts in zip(*results, strict=True)]
 
 
 def _offset(output: np.ndarray) -> np.ndarray | float:
-    if len(output) < 8 or not np.isfinite(output).all() or not np.ptp(output, axis=0).any():
-        return 0.0
-    return output.mean(0)
+    """Most of the mean: the rest keeps the error finite for an output that hardly varies."""
+    return 0.8 * output.mean(0) if len(output) >= 8 and np.isfinite(output).all() else 0.0
 
 
 def _with_noise_inputs(prepared: onnx.ModelProto, names: set[str]) -> tuple[dict[str, int], onnx.ModelProto]:

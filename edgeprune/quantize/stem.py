@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from edgeprune.graph import layers
 from edgeprune.graph.edit import add, attribute, dims, follow, operand, set_attributes, set_input
+from edgeprune.quantize.upsampling import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 
 # With this few output channels the kernel waits on memory, so two pixels are computed as one.
 _NARROW = 16
@@ -60,7 +61,7 @@ def _pair_pixels(layer: ir.Node, result: list[int]) -> None:
     set_attributes(layer, kernel_shape=paired.shape[2:], strides=[down, 2 * across])
     # ONNX Runtime keeps channels last, so it cancels both transposes, and the reshape moves nothing.
     output, (_, channels, height, width) = layer.outputs[0], result
-    rows = add(layer, "Transpose", output, perm=[0, 2, 3, 1])
+    rows = add(layer, "Transpose", output, perm=TO_CHANNELS_LAST)
     pixels = add(layer, "Reshape", rows, np.array([-1, height, width, channels]))
-    follow(output, rows, add(layer, "Transpose", pixels, perm=[0, 3, 1, 2]))
+    follow(output, rows, add(layer, "Transpose", pixels, perm=TO_CHANNELS_FIRST))
     output.shape = None

@@ -29,6 +29,7 @@ _MACS_PER_VALUE = 50
 
 @dataclass(frozen=True)
 class Attempt:
+    source: onnx.ModelProto
     prepared: onnx.ModelProto
     statistics: Statistics
     ranges: Mapping[str, Range]
@@ -50,9 +51,9 @@ class Tuner:
         best = self._calibrated(model, pinned)
         # A further step takes about as long as the first did.
         self.deadline -= time.monotonic() - started
-        if self._wants_better(best, self.tolerance / 2):
-            best = min(best, self._equalized(model, best), key=lambda attempt: attempt.error)
-        if self._wants_better(best, self.tolerance * 0.75):
+        if self._wants_better(best, self.tolerance * 0.4):
+            best = min(best, self._equalized(best), key=lambda attempt: attempt.error)
+        if self._wants_better(best, self.tolerance):
             damage = self._damage(best)
             best = min(best, self._retuned(best, damage), key=lambda attempt: attempt.error)
             if self._wants_better(best, self.tolerance):
@@ -74,7 +75,7 @@ class Tuner:
             prepared = forms.prepare(model, self.target, pinned)
             statistics = forms.observe(prepared, self.target, self.batches(), self._part_of_time(0.25))
             ranges = statistics.ranges(METHODS[0], self.target.runtime != "onnxruntime")
-            return self._scored(Attempt(prepared, statistics, ranges, pinned, prepared))
+            return self._scored(Attempt(model, prepared, statistics, ranges, pinned, prepared))
 
     def _scored(self, draft: Attempt) -> Attempt:
         means = draft.statistics.channel_means
@@ -90,10 +91,10 @@ class Tuner:
             damage = self.judge.damage(attempt.prepared, trials, 8, self._part_of_time(0.4))
         return dict(sorted(damage.items(), key=lambda entry: -entry[1]))
 
-    def _equalized(self, model: onnx.ModelProto, attempt: Attempt) -> Attempt:
+    def _equalized(self, attempt: Attempt) -> Attempt:
         damage = self._damage(attempt) if attempt.error > self.tolerance else {}
         harmful = {name for name, error in damage.items() if error > _HARMFUL * self.tolerance}
-        evened = equalize(forms.plain(model, self.target.opset), self.judge.samples, harmful)
+        evened = equalize(forms.plain(attempt.source, self.target.opset), self.judge.samples, harmful)
         return self._calibrated(evened, attempt.in_float)
 
     def _retuned(self, attempt: Attempt, damage: Mapping[str, float]) -> Attempt:
@@ -115,12 +116,14 @@ class Tuner:
         )
 
     def _mixed(self, attempt: Attempt, damage: Mapping[str, float]) -> Attempt:
-        """The fewest layers in float, taken by damage for the time that they cost, that meet the tolerance."""
+        """The fewest layers in float that meet the tolerance, taken by damage for the time they cost."""
         order = _float_order(unpack(attempt.prepared).graph, self.target, damage)
         failed, passed, best = 0, len(order) + 1, attempt
         while passed - failed > 1 and time.monotonic() < self.deadline:
             count = min(2 * failed + 1, (failed + passed) // 2)
-            trial = self._scored(replace(attempt, in_float=attempt.in_float.union(*order[:count])))
+            in_float = attempt.in_float.union(*order[:count])
+            prepared = forms.prepare(attempt.source, self.target, in_float)
+            trial = self._scored(replace(attempt, prepared=prepared, in_float=in_float))
             failed, passed = (failed, count) if trial.error <= self.tolerance else (count, passed)
             if trial.error <= self.tolerance or trial.error < best.error > self.tolerance:
                 best = trial
@@ -128,21 +131,29 @@ class Tuner:
 
 
 def _float_order(graph: ir.Graph, target: Target, damage: Mapping[str, float]) -> list[set[str]]:
-    """Sets of layers, each of which frees one tensor from rounding; the best bargain first."""
-    layers, placement = set(candidates(graph, target)), place(graph, target)
+    """Sets of layers, each of which frees one tensor from rounding: the best bargain first, and never all."""
+    placement, work = place(graph, target), {layer: _work(layer) for layer in candidates(graph, target)}
+    # However small a float layer is, what is around it must be converted, and loses its fusion.
+    island = sum(work.values()) / (len(work) or 1) + 1
     bargains = []
     for value, readers in placement.readers.items():
-        owners = layers.intersection(readers)
+        owners = work.keys() & set(readers)
         source = value.producer()
-        while source and source in placement.integer and source not in layers:
+        while source and source in placement.integer and source not in work:
             source = variables(source)[0].producer()
         if source and source in placement.integer:
             owners.add(source)
         if owners and value.name in damage:
-            cost = sum(
-                macs(layer) + _MACS_PER_VALUE * math.prod(dims(layer.outputs[0])[1:]) for layer in owners
-            )
             bargains.append(
-                (damage[str(value.name)] ** 2 / (cost or 1), {str(layer.name) for layer in owners})
+                (damage[str(value.name)] ** 2 / (island + sum(map(work.__getitem__, owners))), owners)
             )
-    return [names for _, names in sorted(bargains, key=lambda bargain: -bargain[0])]
+    order, left = [], set(work)
+    for _, owners in sorted(bargains, key=lambda bargain: -bargain[0]):
+        if owners & left and left - owners:
+            order.append({str(layer.name) for layer in owners})
+            left -= owners
+    return order
+
+
+def _work(layer: ir.Node) -> int:
+    return macs(layer) + _MACS_PER_VALUE * math.prod(dims(layer.outputs[0])[1:])

@@ -21,7 +21,7 @@ def rewrite(graph: ir.Graph) -> None:
 
 
 def _same_channels(start: ir.Value) -> list[ir.Value]:
-    """The tensors that must be widened together; none unless plain convolutions make and read them all."""
+    """The tensors that must be widened together; none unless convolutions make and read them all."""
     found = [start]
     for value in found:
         if (
@@ -33,7 +33,10 @@ def _same_channels(start: ir.Value) -> list[ir.Value]:
         for node in (value.producer(), *value.consumers()):
             if node and _keeps_channels(node):
                 found.extend(other for other in (*variables(node), node.outputs[0]) if other not in found)
-            elif not (node and layers.has_plain_bias(node) and node.op_type == "Conv") or attribute(node, "group", 1) > 1:
+            elif (
+                not (node and layers.has_plain_bias(node) and node.op_type == "Conv")
+                or attribute(node, "group", 1) > 1
+            ):
                 return []
     return found
 

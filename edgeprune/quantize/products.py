@@ -1,0 +1,66 @@
+"""Matrix products as ONNX Runtime computes them quickest on a CPU."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeprune.graph.edit import add, attribute, constant, dims, only_reader, operand, replace
+from edgeprune.graph.layers import is_layer
+
+# Up to here the two products of a resize cost less than ONNX Runtime's Resize.
+_LARGEST_BLOCK = 16
+
+
+def rewrite(graph: ir.Graph) -> None:
+    for node in list(graph):
+        if node.op_type == "MatMul" and is_layer(node):
+            _join_bias(node)
+        elif node.op_type == "Resize" and operand(node, 0).is_graph_input():
+            _shrink_by_products(node)
+
+
+def _join_bias(product: ir.Node) -> None:
+    """MatMul and Add as a Gemm. ONNX Runtime would join them too, but too late for an integer kernel."""
+    total, (inputs, outputs) = only_reader(product.outputs[0]), dims(operand(product, 1))
+    if total is None or total.op_type != "Add":
+        return
+    index = int(total.inputs[0] is product.outputs[0])
+    if (bias := constant(total, index)) is None or bias.shape != (outputs,):
+        return
+    x = operand(product, 0)
+    sizes = dims(total.outputs[0])
+    shape: np.ndarray | ir.Value = np.array([size or -1 for size in sizes])
+    if not sizes or sizes.count(0) > 1:
+        leading = add(product, "Slice", add(product, "Shape", x), np.array([0]), np.array([-1]))
+        shape = add(product, "Concat", leading, np.array([outputs]), axis=0)
+    rows = add(product, "Reshape", x, np.array([-1, inputs]))
+    joined = add(product, "Gemm", rows, product.inputs[1], total.inputs[index], name=product.name)
+    replace(total, add(product, "Reshape", joined, shape))
+
+
+def _shrink_by_products(resize: ir.Node) -> None:
+    """A bilinear reduction from p pixels to q repeats one small matrix, down the picture and across it."""
+    before, after = dims(operand(resize, 0)), dims(resize.outputs[0])
+    centred = attribute(resize, "coordinate_transformation_mode", "half_pixel").endswith("half_pixel")
+    if attribute(resize, "mode") != "linear" or not centred or len(after) != 4 or before[:2] != after[:2]:
+        return
+    # Given scales, Resize samples by those and not by the ratio of the sizes.
+    scales = constant(resize, 2)
+    if not all(before[1:]) or not all(after[1:]) or (scales is not None and scales.size):
+        return
+    sizes = list(zip(before[2:], after[2:], strict=True))
+    if not all(old / 2 < new < old <= _LARGEST_BLOCK * math.gcd(old, new) for old, new in sizes):
+        return
+    down, across = (
+        _interpolation(old // math.gcd(old, new), new // math.gcd(old, new)) for old, new in sizes
+    )
+    x = add(resize, "Reshape", resize.inputs[0], np.array([-1, down.shape[1], before[3]]))
+    x = add(resize, "Reshape", add(resize, "MatMul", down, x), np.array([-1, across.shape[1]]))
+    x = add(resize, "MatMul", x, across.T.copy())
+    replace(resize, add(resize, "Reshape", x, np.array([-1, *after[1:]])))
+
+
+def _interpolation(old: int, new: int) -> np.ndarray:
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    return np.maximum(0, 1 - np.abs(centres[:, None] - np.arange(old))).astype(np.float32)

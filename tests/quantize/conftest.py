@@ -1,0 +1,3 @@
+from tests.graph.conftest import seeded
+
+__all__ = ["seeded"]

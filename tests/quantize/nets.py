@@ -1,0 +1,64 @@
+import torch
+from torch import nn
+
+from edgeprune import quantize
+from edgeprune.graph.parity import relative_error
+from tests.graph.builders import Wired, answers, conv, exported, run
+
+
+def residual(width=16):
+    def wiring(net, x):
+        x = nn.functional.max_pool2d(net.stem(x).relu(), 2)
+        for block in net.blocks:
+            x = (block(x) + x).relu()
+        return net.head(x.mean((2, 3)))
+
+    blocks = nn.ModuleList(nn.Sequential(conv(width, 32), nn.ReLU(), conv(32, width)) for _ in range(2))
+    return Wired(wiring, stem=conv(3, width, 7, 2), blocks=blocks, head=nn.Linear(width, 10))
+
+
+def mobile(activation=nn.Hardswish, gate=nn.Hardsigmoid, width=24):
+    """An inverted bottleneck with squeeze-and-excite."""
+
+    def wiring(net, x):
+        x = net.act(net.depthwise(net.act(net.expand(net.stem(x)))))
+        return net.project(x * net.excite(x.mean((2, 3), keepdim=True)))
+
+    return Wired(
+        wiring,
+        stem=conv(3, 16, 3, 2),
+        expand=conv(16, width, 1),
+        depthwise=conv(width, width, groups=width),
+        excite=nn.Sequential(conv(width, 8, 1), nn.ReLU(), conv(8, width, 1), gate()),
+        project=conv(width, 16, 1),
+        act=activation(),
+    )
+
+
+def decoder():
+    def wiring(net, x):
+        skip = net.down(x).relu()
+        deep = net.deep(skip).relu()
+        nearest, smooth = (
+            nn.functional.interpolate(deep, scale_factor=2.0, mode=mode) for mode in ("nearest", "bilinear")
+        )
+        return net.out(net.bn(torch.cat([net.up(deep), nearest, smooth, skip], 1)).relu())
+
+    up, bn = nn.ConvTranspose2d(16, 16, 2, 2), nn.BatchNorm2d(64)
+    bn.running_mean.normal_()
+    return Wired(wiring, down=conv(3, 16), deep=conv(16, 16, 3, 2), up=up, bn=bn, out=conv(64, 5, 1))
+
+
+def tokens():
+    mlp = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+    return Wired(
+        lambda net, x: net.mlp(net.patch(x).flatten(2).transpose(1, 2)), patch=nn.Conv2d(3, 32, 4, 4), mlp=mlp
+    )
+
+
+def compressed(module, x, target, **options):
+    return quantize.compress(exported(module, x), target, lambda: [[x]], **{"precision": "int8", **options})
+
+
+def error(model, module, x):
+    return relative_error(answers(module, x), run(model, x))

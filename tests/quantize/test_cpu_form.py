@@ -1,0 +1,102 @@
+import numpy as np
+import onnx
+import pytest
+from torch import nn
+
+from edgeprune import graph, quantize
+from edgeprune.quantize import forms
+from edgeprune.quantize.equalize import equalize
+from edgeprune.target import load_target
+from tests.graph.builders import CPU, conv, exported, kernels, ops, pictures, run, stored
+from tests.quantize.nets import compressed, decoder, error, mobile, residual, tokens
+
+NETS = {
+    "residual": residual,
+    "hardswish": mobile,
+    "silu": lambda: mobile(nn.SiLU, nn.Sigmoid),
+    "relu6": lambda: mobile(nn.ReLU6),
+    "decoder": decoder,
+    "tokens": tokens,
+}
+SLOW = {"Conv", "FusedConv", "ConvTranspose", "Gemm", "MatMul", "Relu", "Clip", "HardSigmoid", "Sigmoid"}
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_onnx_runtime_runs_it_in_integer_kernels(name, tmp_path):
+    module, x = NETS[name](), pictures()
+    model = compressed(module, x, CPU).model
+    onnx.checker.check_model(model, full_check=True)
+    running = kernels(model, tmp_path)
+    assert running["QLinearConv"] and not SLOW & set(running)
+    assert error(model, module, pictures(seed=1)) < 0.08
+    assert kernels(quantize.draft(exported(module, x), CPU, "int8"), tmp_path) == running
+
+
+@pytest.mark.parametrize("name", ["residual", "hardswish", "relu6"])
+def test_a_convolutional_net_is_quantized_and_transposed_only_at_its_ends(name, tmp_path):
+    running = kernels(compressed(NETS[name](), pictures(), CPU).model, tmp_path)
+    assert running["QuantizeLinear"] == 1 and running["DequantizeLinear"] <= 1 and running["Transpose"] <= 2
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_equalizing_and_preparing_keep_the_function(name):
+    module, x = NETS[name](), pictures()
+    model = forms.plain(exported(module, x), CPU.opset)
+    evened = equalize(model, [[x]], harmful={output for node in model.graph.node for output in node.output})
+    assert error(forms.prepare(evened, CPU), module, pictures(seed=1)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_stem_keeps_its_function_and_gets_channels_in_fours(seed):
+    rng = np.random.default_rng(seed)
+    channels, width = int(rng.integers(1, 4)), int(rng.choice([8, 16, 32]))
+    kernel, padding = rng.integers(1, 8, 2).tolist(), rng.integers(0, 4, 2).tolist()
+    stem = nn.Conv2d(
+        channels, width, kernel, rng.choice([1, 2, 2, 2, 4], 2).tolist(), padding, bias=seed % 2 == 0
+    )
+    x = pictures(2, channels, int(rng.choice([15, 16, 18, 20])))
+    prepared = forms.prepare(exported(stem, x), CPU)
+    (weights,) = (values for values in stored(prepared).values() if values.ndim == 4)
+    assert weights.shape[1] % 4 == 0
+    assert error(prepared, stem, x) < 1e-5
+
+
+@pytest.mark.parametrize("size", [(16, 16), (14, 12), (18, 11)])
+def test_a_reduced_input_is_resized_by_products(size):
+    module, x = nn.Sequential(nn.Upsample(size, mode="bilinear"), conv(3, 16, 3, 2)), pictures(2, size=20)
+    prepared = forms.prepare(exported(module, x), CPU)
+    assert ("Resize" in ops(prepared)) == (size == (18, 11))
+    assert error(prepared, module, x) < 1e-5
+
+
+def test_depthwise_widths_become_multiples_of_16():
+    prepared = forms.prepare(exported(mobile(width=24), pictures(1)), CPU)
+    assert [
+        item.i
+        for node in prepared.graph.node
+        for item in node.attribute
+        if item.name == "group" and item.i > 1
+    ] == [32]
+
+
+@pytest.mark.parametrize(("target", "largest"), [(load_target("cpu"), 64), (CPU, 127)])
+def test_weights_cannot_saturate_a_cpu_that_may_lack_vnni(target, largest):
+    model = compressed(residual(), pictures(), target).model
+    assert (
+        max(np.abs(values).max() for values in stored(model).values() if values.dtype == np.int8) == largest
+    )
+
+
+@pytest.mark.parametrize("target", [CPU, load_target("jetson-agx-orin")], ids=lambda target: target.name)
+def test_ranges_from_a_dense_model_fit_a_narrower_one(target):
+    x = pictures()
+    ranges = quantize.calibrate(exported(residual(32), x), target, lambda: [[x]])
+    narrow = exported(residual(16), x)
+    frozen, doubled = (
+        quantize.apply_ranges(
+            narrow, target, {name: (low * k, high * k) for name, (low, high) in ranges.items()}
+        )
+        for k in (1, 2)
+    )
+    assert graph.check_parity("frozen", run(narrow, x), run(frozen, x), tolerance=0.5) > 0
+    assert not np.array_equal(run(frozen, x), run(doubled, x))
