@@ -17,7 +17,9 @@ from edgeprune.graph.tidy import flush_denormals, tidy
 
 _TIMEOUT_S = 300
 _SCRIPT = """
-import sys, onnx, onnxsim
+import sys
+sys.modules["torch"] = None  # onnxsim would take seconds to import it, for features not used here
+import onnx, onnxsim
 onnx.save(onnxsim.simplify(onnx.load("in.onnx"), skipped_optimizers=sys.argv[1:])[0], "out.onnx")
 """
 # These lose a layer's name, and wrap it in Reshapes that break TensorRT's attention patterns.
