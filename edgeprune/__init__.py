@@ -1,1 +1,49 @@
-"""Prune, quantize and benchmark PyTorch models for edge devices."""
+"""Prune, quantize and benchmark PyTorch models for edge devices.
+
+Each verb is imported on first use, so that `bench` and `gate` work where torch is not installed.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from edgeprune.device import doctor
+    from edgeprune.errors import DeviceError, EdgepruneError, InputError, StageError
+    from edgeprune.harness import bench, gate
+    from edgeprune.pipeline.demonstration import demo
+    from edgeprune.pipeline.inspection import inspect
+    from edgeprune.pipeline.verbs import build, load, train
+    from edgeprune.target import targets
+
+_HOMES = {
+    "device": ["doctor"],
+    "errors": ["DeviceError", "EdgepruneError", "InputError", "StageError"],
+    "harness": ["bench", "gate"],
+    "pipeline.demonstration": ["demo"],
+    "pipeline.inspection": ["inspect"],
+    "pipeline.verbs": ["build", "load", "train"],
+    "target": ["targets"],
+}
+
+__all__ = [
+    "DeviceError",
+    "EdgepruneError",
+    "InputError",
+    "StageError",
+    "bench",
+    "build",
+    "demo",
+    "doctor",
+    "gate",
+    "inspect",
+    "load",
+    "targets",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"edgeprune.{home}"), name)
+    raise AttributeError(f"module 'edgeprune' has no attribute '{name}'")

@@ -91,6 +91,13 @@ def load_target(name_or_path: str | os.PathLike[str]) -> Target:
     return validated(Target, {**base, "name": path.stem, "description": "", **values}, str(path))
 
 
+def check_precision(target: Target, precision: str) -> None:
+    if precision not in ("auto", *target.precisions):
+        raise InputError(
+            f"{target.name} does not run {precision}. Use --precision auto, or {' or '.join(target.precisions)}."
+        )
+
+
 def targets() -> list[Target]:
     """Every shipped target."""
     return [load_target(name) for name in _names()]

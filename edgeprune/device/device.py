@@ -55,6 +55,7 @@ class Device:
         self._gpu = facts.gpu.model_dump() if facts.gpu else None
         self.target = resolve(target, facts)
         self._lacks = lacks(self.target, facts, remote=link.host is not None)
+        self.is_local = link.host is None
         self.can_run = not self._lacks
         builds_without_gpu = facts.fits(target) and {"numpy", "tensorrt_rtx"} <= facts.versions.keys()
         self.can_build = builds_without_gpu or (self.can_run and target.runtime != "onnxruntime")

@@ -1,0 +1,32 @@
+"""The options that several commands share. Values are checked by the recipe, so that files and options agree."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def option(kind: str, help: str, default: str | bool = False) -> Any:
+    return Option(help=help, metavar=kind, show_default=default)
+
+
+Model = Annotated[
+    str | None,
+    option(
+        "SPEC", "timm:NAME, torchvision:NAME, FILE.py:factory, module:factory, a .pt2, an .onnx or a folder."
+    ),
+]
+Data = Annotated[
+    str | None, option("PATH", "Class folders, a folder of images, images and masks, or an .npz.")
+]
+Weights = Annotated[str | None, option("FILE", "A checkpoint to load into the model.")]
+InputSize = Annotated[str | None, option("SIZE", "160, or height by width as 360x480.", "the model's")]
+Mean = Annotated[
+    str | None, option("R,G,B", "Subtracted from pixels in 0 to 1.", "the model's, or ImageNet's")
+]
+Std = Annotated[str | None, option("R,G,B", "What pixels are then divided by.", "the model's, or ImageNet's")]
+IgnoreIndex = Annotated[int | None, option("N", "The mask value of pixels with no label.")]
+AllowPickle = Annotated[bool | None, Option("--allow-pickle", help="Open a checkpoint that can run code.")]
+TimeBudget = Annotated[str | None, option("TIME", "Wall time for the whole run: 90s, 10m, 2h.")]
+Seed = Annotated[int | None, option("N", "Seeds the splits, the sampling and the training.", "0")]
+Target = Annotated[str | None, option("NAME", "One of `edgeprune targets`, or a TOML file.")]
+Host = Annotated[str | None, option("USER@BOARD", "Build and measure there, over ssh.")]

@@ -1,0 +1,95 @@
+"""Each stage's accuracy on the held-out split, and its latency and memory on the target."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from edgeprune import graph, harness, tasks
+from edgeprune.data import Dataset, Run
+from edgeprune.device import Device
+from edgeprune.records import Accuracy, Speed, Stage, StageName
+
+MIN_SAMPLES = 500  # A time budget may shorten the held-out split, but not below this.
+TRIAL_SAMPLES = 16
+
+
+class Version(NamedTuple):
+    """The model at one stage."""
+
+    path: Path
+    precision: str
+    plain: onnx.ModelProto  # The float graph that it was made from.
+    score: tasks.Score
+
+
+class Assessor:
+    def __init__(self, device: Device, dataset: Dataset, baseline: onnx.ModelProto, batch_size: int) -> None:
+        self.device, self.task, self.val, self.batch_size = device, dataset.task, dataset.val, batch_size
+        self.notes: list[str] = []
+        self._baseline = graph.Runner(baseline)
+        self._reference = tasks.Remembered(self._baseline)
+
+    def check_baseline(self) -> None:
+        """Stop at once if the model is no better than guessing."""
+        if self.val.labelled:
+            tasks.check_above_chance(tasks.evaluate(self._baseline, self.val.sample(256, 0), self.task))
+
+    def limit(self, seconds: float) -> None:
+        """Score on no more samples than the baseline can do in that time."""
+        trial = self.val.sample(TRIAL_SAMPLES, 0)
+        inputs, started = trial.batch(range(len(trial))).inputs, time.monotonic()
+        self._baseline(inputs)
+        count = max(MIN_SAMPLES, math.floor(seconds * len(trial) / (time.monotonic() - started)))
+        if count < len(self.val):
+            self.notes.append(
+                f"To keep to the time budget, accuracy is on {count} of {len(self.val)} held-out samples."
+            )
+            self.val = self.val.sample(count, 0)
+
+    def version(self, path: Path, precision: str, plain: onnx.ModelProto) -> Version:
+        with self._running(path, precision) as run:
+            return Version(path, precision, plain, tasks.evaluate(run, self.val, self.task, self._reference))
+
+    def stages(self, versions: Mapping[StageName, Version], seconds: float) -> list[Stage]:
+        measured: dict[str, harness.Measurement] = {}
+        if self.device.can_run:
+            paths = {str(version.path): version.path for version in versions.values()}
+            measured = harness.measure(paths, self.device, seconds=seconds, batch_size=self.batch_size)
+        return [
+            self._stage(name, version, measured.get(str(version.path))) for name, version in versions.items()
+        ]
+
+    def _stage(self, name: StageName, version: Version, measured: harness.Measurement | None) -> Stage:
+        macs, parameters = graph.count(version.plain)
+        exact = self.device.can_run or version.precision == "fp32"
+        score = version.score.model_dump(exclude={"chance"})
+        return Stage(
+            name=name,
+            precision=version.precision,
+            accuracy=Accuracy(**score, basis="measured" if exact else "simulated"),
+            latency=measured and _speed(measured.latency),
+            memory_bytes=measured and measured.memory_bytes,
+            size_bytes=version.path.stat().st_size,
+            macs=macs,
+            parameters=parameters,
+        )
+
+    @contextmanager
+    def _running(self, path: Path, precision: str) -> Iterator[Run]:
+        """On the target, unless the host gives the very same answers with all of its cores."""
+        same_here = self.device.target.runtime == "onnxruntime" and self.device.is_local
+        if precision == "fp32" or same_here or not self.device.can_run:
+            yield graph.Runner(graph.load(path))
+        else:
+            with self.device.open(path, self.batch_size) as session:
+                yield session.run
+
+
+def _speed(latency: harness.Latency) -> Speed:
+    p50 = latency.p50
+    return Speed(ms=p50.value, low_ms=p50.low, high_ms=p50.high, p99_ms=latency.p99_ms, basis="measured")

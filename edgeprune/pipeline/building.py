@@ -1,0 +1,216 @@
+"""A build, top to bottom: baseline, prune, deploy, measure, report."""
+
+import math
+import zlib
+from pathlib import Path
+
+import onnx
+
+from edgeprune import graph, models, network, progress, quantize
+from edgeprune.data import write_preprocess
+from edgeprune.device import Device, write_bundle
+from edgeprune.network import Network
+from edgeprune.network.layers import total_macs
+from edgeprune.pipeline import budget, describe, pruning, verdict
+from edgeprune.pipeline.assessor import Assessor, Version
+from edgeprune.pipeline.clock import Clock
+from edgeprune.pipeline.deployer import Deployer
+from edgeprune.pipeline.folder import OutputFolder
+from edgeprune.prune.resolution import working_size
+from edgeprune.recipe import Recipe
+from edgeprune.records import Report, Speed, Stage, StageName, Trial
+from edgeprune.recover.hardware import reuse_freed_memory
+from edgeprune.search.latency import LatencyModel
+from edgeprune.search.schedule import Schedule
+
+# An engine rounds in other places than the simulation does; past this it computes something else.
+ENGINE_TOLERANCE = 0.5
+
+
+class Build:
+    def __init__(
+        self, recipe: Recipe, subject: models.Subject, device: Device, out: OutputFolder, clock: Clock
+    ) -> None:
+        self.recipe, self.device, self.out, self.clock = recipe, device, out, clock
+        self.dense, self.dataset = subject.model, subject.dataset
+        self.deployer = Deployer(device, self.dataset, recipe, out.scratch)
+        self.notes = [*subject.notes, *device.notes]
+        self.versions: dict[StageName, Version] = {}
+        self.found = pruning.Pruned([], None)
+        self.seconds = recipe.time_budget
+
+    def run(self) -> Report:
+        reuse_freed_memory()
+        pruning.check_request(self.recipe, self.dense, self.device.target)
+        self._choose_budget()
+        compressed = quantized = self._baseline()
+        if isinstance(self.dense, Network) and pruning.prunes(self.recipe, self.dense):
+            with self.clock.step("prune and fine-tune"):
+                score = self.versions["baseline"].score
+                self.found = pruning.prune(
+                    self.dense, self.dataset, self.deployer, quantized, score, self._schedule()
+                )
+        if self.found.chosen:
+            with self.clock.step("export"):
+                plain = self.deployer.to_onnx(self.found.chosen.net)
+            self._score("pruned", self.deployer.save(plain), "fp32", plain)
+            compressed = self._quantize("final", plain)
+        else:
+            self.versions["final"] = self.versions["quantized baseline"]
+        with self.clock.step("measure"):
+            stages = self.assessor.stages(
+                self.versions, min(budget.MEASURING_SECONDS, self._share(0.02) or math.inf)
+            )
+        if self._gains_nothing(stages):
+            self.notes.append("No pruned model was faster within the goal, so this one is only quantized.")
+            self.found, compressed = self.found._replace(chosen=None), quantized
+            stages = [*stages[:2], stages[1].model_copy(update={"name": "final"})]
+        self._estimate(stages)
+        self._write(compressed)
+        return self._report(stages, compressed)
+
+    def _choose_budget(self) -> None:
+        unbounded = self.seconds is None and self.recipe.epochs is None
+        if unbounded and isinstance(self.dense, Network) and pruning.prunes(self.recipe, self.dense):
+            self.seconds = budget.default_seconds(self.dense, len(self.dataset.train))
+            self.notes.append(
+                f"The time budget is {self.seconds // 60} min; a longer --time-budget gives a better model."
+            )
+        for note in (*self.notes, *self.dataset.notes):
+            progress.say(note)
+
+    def _baseline(self) -> quantize.Compressed:
+        """The dense model goes all the way first, so whatever the target refuses shows before any training."""
+        with self.clock.step("export"):
+            plain = self.deployer.to_onnx(self.dense)
+            quantize.check_keep_float(plain, self.recipe.keep_float)
+            path = self.deployer.save(plain, self.out.staged / "baseline.onnx")
+            self.device.check(path)
+        with self.clock.step("check the baseline"):
+            self.assessor = Assessor(self.device, self.dataset, plain, self.recipe.batch_size)
+            self.assessor.check_baseline()
+            if seconds := self._share(budget.SCORING_SHARE):
+                self.assessor.limit(seconds)
+        quantized = self._quantize("quantized baseline", plain)
+        self._score("baseline", path, "fp32", plain)
+        self.versions = dict(reversed(self.versions.items()))
+        return quantized
+
+    def _quantize(self, name: StageName, plain: onnx.ModelProto) -> quantize.Compressed:
+        with self.clock.step("quantize"):
+            compressed = self.deployer.compress(plain, self._share(budget.QUANTIZING_SHARE))
+            path = self.deployer.save(compressed.model)
+        self._score(name, path, compressed.precision, plain)
+        return compressed
+
+    def _score(self, name: StageName, path: Path, precision: str, plain: onnx.ModelProto) -> None:
+        with self.clock.step("score"):
+            self.versions[name] = self.assessor.version(path, precision, plain)
+        score = self.versions[name].score
+        progress.say(f"{name.capitalize()}: {score.value:.1f} {score.metric} in {precision.upper()}.")
+
+    def _share(self, share: float) -> float | None:
+        return self.seconds and self.seconds * share
+
+    def _schedule(self) -> Schedule:
+        """Pruning gets all but what the later stages will need, going by what they took for the dense model."""
+        if self.seconds is None:
+            return Schedule(epochs=self.recipe.epochs)
+        spent = self.clock.seconds
+        smaller = 1 - (self.recipe.ratio or 0) if not self.recipe.searches else 0.6
+        later = (
+            spent["export"]
+            + 1.2 * spent["quantize"]
+            + smaller * spent["score"]
+            + budget.MEASURING_SECONDS
+            + 4
+        )
+        return Schedule(self.clock.started + 0.99 * self.seconds - later, self.recipe.epochs)
+
+    def _gains_nothing(self, stages: list[Stage]) -> bool:
+        if not (self.recipe.searches and self.found.attempts):
+            return False
+        before, after = stages[1].latency, stages[-1].latency
+        return not self.found.chosen or bool(before and after and after.ms >= before.ms)
+
+    def _estimate(self, stages: list[Stage]) -> None:
+        """With no device, a goal in milliseconds is judged by the cost model."""
+        if (
+            isinstance(self.dense, Network)
+            and not self.device.can_run
+            and (self.recipe.speedup or self.recipe.latency_ms)
+        ):
+            model = LatencyModel(self.dense, self.device.target.runtime != "onnxruntime", None, None)
+            for stage, net in ((stages[1], self.dense), (stages[-1], self._shipped())):
+                stage.latency = Speed(ms=model.predict(net), basis="estimated")
+
+    def _shipped(self) -> Network:
+        return self.found.chosen.net if self.found.chosen else self.dense
+
+    def _write(self, compressed: quantize.Compressed) -> None:
+        staged, device, batch_size = self.out.staged, self.device, self.recipe.batch_size
+        path = self.deployer.save(compressed.model, staged / "model.onnx")
+        self.deployer.parity["quantize"] = compressed.error
+        write_preprocess(staged, self.dataset, graph.Runner(compressed.model))
+        if isinstance(self.dense, Network):
+            network.save(self._shipped(), staged / "pruned")
+        if device.target.runtime != "onnxruntime":
+            with self.clock.step("build the engine"):
+                if device.can_build:
+                    device.build_engine(path, staged / "model.engine", batch_size)
+                elif parser := device.check(path):
+                    self.notes.append(f"{parser} parses model.onnx.")
+                if device.can_run:
+                    self.deployer.check_engine(compressed.model, path, ENGINE_TOLERANCE)
+        if not device.can_run:
+            command = write_bundle(staged / "bundle", path, device.target, batch_size)
+            self.notes.append(f"To measure it, copy the bundle folder to the device and run: {command}")
+
+    def _report(self, stages: list[Stage], compressed: quantize.Compressed) -> Report:
+        notes = [
+            *self.notes,
+            *self.dataset.notes,
+            *self.assessor.notes,
+            *self.deployer.notes,
+            *compressed.notes,
+        ]
+        layers = []
+        if isinstance(self.dense, Network):
+            layers = describe.layers(self.dense, self._shipped())
+            if (size := working_size(self._shipped())) != working_size(self.dense):
+                notes.append(
+                    f"The model shrinks its input to {size[0]}x{size[1]} as its first step; --no-resize forbids that."
+                )
+        if isinstance(self.recipe.sparsity, float) and self.recipe.sparsity:
+            notes.append(
+                "Unstructured zeros make the file compress better. They do not make this target faster."
+            )
+        if self.seconds and self.clock.elapsed > self.seconds:
+            notes.append(
+                f"The build took {self.clock.elapsed:.0f} s: its fixed steps did not fit the time budget."
+            )
+        return Report(
+            target=self.device.target.name,
+            recipe=describe.settings(self.recipe),
+            command=describe.command(self.recipe),
+            stages=stages,
+            checks=verdict.checks(self.recipe, stages),
+            layers=layers,
+            precisions=compressed.layers,
+            trials=[
+                Trial(
+                    seconds=attempt.ended - self.clock.started,
+                    latency_ms=attempt.latency_ms,
+                    macs=total_macs(attempt.net),
+                    drop=attempt.drop,
+                    chosen=attempt is self.found.chosen,
+                )
+                for attempt in self.found.attempts
+            ],
+            parity=self.deployer.parity,
+            compressed_bytes=len(zlib.compress(compressed.model.SerializeToString(), 1)),
+            seconds={**self.clock.seconds, "total": self.clock.elapsed},
+            device=self.device.state().model_dump() if self.device.can_run else {},
+            versions=describe.versions(),
+            notes=list(dict.fromkeys(notes)),
+        )

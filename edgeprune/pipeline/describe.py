@@ -1,0 +1,66 @@
+"""Facts for the report: the layers before and after, the versions, and the command that repeats a build."""
+
+import platform
+import shlex
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from edgeprune.network.core import Network, tensor_of
+from edgeprune.network.layers import layer_name, layers_of, widths_of
+from edgeprune.prune.channels import analyse
+from edgeprune.recipe import Recipe
+from edgeprune.records import Layer
+
+PACKAGES = ("edgeprune", "torch", "onnx", "onnxruntime", "onnxsim")
+
+
+def layers(dense: Network, pruned: Network) -> list[Layer]:
+    frozen, after = analyse(dense).frozen, {layer_name(node): node for node in layers_of(pruned)}
+    found = {}
+    for node in layers_of(dense):
+        name, now = layer_name(node), after.get(layer_name(node))
+        before, left = widths_of(node), widths_of(now) if now else (0, 0)
+        found[name] = Layer(
+            name=name,
+            width_before=before[1],
+            width_after=left[1],
+            inputs_before=before[0],
+            inputs_after=left[0],
+            sparsity=float((tensor_of(pruned, now.args[1]) == 0).float().mean()) if now else 0,
+            frozen=frozen.get(name),
+        )
+    return list(found.values())
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in PACKAGES}}
+
+
+def settings(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as JSON. An object that came from Python is named by its class."""
+    sources = {key: getattr(recipe, key) for key in ("model", "data")}
+    named = {
+        key: str(v) if isinstance(v, str | Path) else f"<{type(v).__name__}>" for key, v in sources.items()
+    }
+    return named | recipe.model_dump(mode="json", exclude=set(sources))
+
+
+def command(recipe: Recipe) -> str:
+    words, changed = (
+        ["edgeprune", "build"],
+        recipe.model_dump(exclude_defaults=True, exclude={"model", "data"}),
+    )
+    for key, value in settings(recipe).items():
+        option = key.replace("_", "-")
+        if key not in (*changed, "model", "data"):
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{option}" if value else f"--no-{option}")
+            continue
+        items = [f"{name}={cap}" for name, cap in value.items()] if isinstance(value, dict) else value
+        if key in ("input_size", "mean", "std"):
+            items = ("x" if key == "input_size" else ",").join(map(str, value))
+        for item in items if isinstance(items, list) else [items]:
+            words += [f"--{option}", f"{item:g}s" if key == "time_budget" else str(item)]
+    return shlex.join(words)

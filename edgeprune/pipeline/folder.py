@@ -1,0 +1,86 @@
+"""The output folder. Results are made in a scratch folder, and moved in only when they are all there."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from edgeprune.errors import InputError
+from edgeprune.files import write_text
+
+MANIFEST = ".edgeprune.json"  # Lists what edgeprune put in the folder. Nothing else is ever replaced.
+MISSED = "missed-goal"
+_WORK = ".edgeprune-work"
+_RESULTS = ["model.onnx", "baseline.onnx", "model.engine", "pruned", "model", "bundle", "preprocess.json", "reference.npz", "reference.png", "report.json", "report.html"]
+
+
+class OutputFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.scratch = path / _WORK / "scratch"  # For files that are no results.
+        self.staged = path / _WORK / "staged"
+
+    def destination(self, passed: bool) -> Path:
+        """A miss never replaces a result that met its goal."""
+        return self.path / MISSED if not passed and _manifest(self.path).get("passed") else self.path
+
+    def publish(self, passed: bool = True) -> None:
+        folder = self.destination(passed)
+        folder.mkdir(exist_ok=True)
+        old, new = _manifest(folder).get("names", []), sorted(path.name for path in self.staged.iterdir())
+        _write_manifest(folder, {*old, *new}, passed=False)
+        # The report leaves first and arrives last, so a folder that has one is whole.
+        for name in sorted(set(old) & set(_RESULTS), key=lambda name: name != "report.json"):
+            with suppress(FileNotFoundError):
+                (folder / name).replace(self.scratch / f"old-{name}")
+        for name in sorted(new, key=lambda name: name == "report.json"):
+            (self.staged / name).replace(folder / name)
+        _write_manifest(folder, new, passed)
+
+
+@contextmanager
+def output_folder(path: Path, sources: Iterable[object]) -> Iterator[OutputFolder]:
+    """Claim `path` for one run. `sources` are the run's inputs, none of which may be overwritten."""
+    path = path.expanduser()
+    _check(path, sources)
+    existed = path.exists()
+    try:
+        (path / _WORK).mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / _WORK / "lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another run is writing to {path}. Wait for it, or give another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}. Give another --out.") from error
+    folder = OutputFolder(path)
+    with lock:
+        try:
+            for part in (folder.scratch, folder.staged):
+                shutil.rmtree(part, ignore_errors=True)  # What a killed run left.
+                part.mkdir()
+            yield folder
+        finally:
+            shutil.rmtree(path / _WORK, ignore_errors=True)
+            if not existed and not any(path.iterdir()):
+                path.rmdir()
+
+
+def _check(path: Path, sources: Iterable[object]) -> None:
+    ours = _manifest(path).get("names", [])
+    if foreign := [name for name in _RESULTS if (path / name).exists() and name not in ours]:
+        raise InputError(f"{path} has a {foreign[0]} that edgeprune did not write. Give another --out.")
+    replaced = {(path / name).resolve() for name in ours}
+    for source in (Path(source).resolve() for source in sources if isinstance(source, str | Path)):
+        if replaced & {source, *source.parents, source / "pruned", source / "model"}:
+            raise InputError(f"The results would replace {source}, which is an input. Give another --out.")
+
+
+def _manifest(folder: Path) -> dict:
+    path = folder / MANIFEST
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _write_manifest(folder: Path, names: Iterable[str], passed: bool) -> None:
+    write_text(folder / MANIFEST, json.dumps({"format": 1, "names": sorted(names), "passed": passed}))

@@ -1,0 +1,73 @@
+"""`build`, `train` and `load`. Quick refusals come first: torch is imported only once they have passed."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from edgeprune import models
+from edgeprune.device import connect
+from edgeprune.errors import InputError
+from edgeprune.files import validated, write_text
+from edgeprune.models.spec import parse
+from edgeprune.pipeline.clock import Clock
+from edgeprune.pipeline.folder import output_folder
+from edgeprune.recipe import Job, Keys, Source, Training, load_recipe
+from edgeprune.records import FILE_NAME, Report
+from edgeprune.target import check_precision, load_target
+from edgeprune.tasks import Score
+
+if TYPE_CHECKING:
+    from edgeprune.network import Network
+
+
+def build(recipe: Keys = None, **options: Any) -> Report:
+    """Prune, fine-tune, quantize and measure a model. The options are those of the command, over the recipe's.
+
+    `model` may also be an nn.Module, and `data` a DataLoader, a Dataset, arrays, or a (train, val) pair.
+    A missed goal raises nothing: `Report.passed` is False.
+    """
+    clock = Clock()
+    asked = load_recipe(recipe, options)
+    target = load_target(asked.target)
+    with (
+        output_folder(asked.out, (asked.model, asked.weights, asked.data)) as out,
+        connect(target, asked.host) as device,
+    ):
+        check_precision(device.target, asked.precision)
+        with clock.step("load"):
+            subject = prepare(asked)
+            from edgeprune.pipeline.building import Build
+        report = Build(asked, subject, device, out, clock).run()
+        report.folder = out.destination(report.passed)
+        write_text(out.staged / FILE_NAME, report.model_dump_json(indent=1) + "\n")
+        out.publish(report.passed)
+    return report
+
+
+def train(**options: Any) -> Score:
+    """Fit a baseline, from scratch or from pretrained weights, and score it on the held-out split."""
+    clock = Clock()
+    asked = validated(
+        Training, {key: value for key, value in options.items() if value is not None}, "Options"
+    )
+    with output_folder(asked.out, (asked.model, asked.weights, asked.data)) as out:
+        subject = prepare(asked, new_head=True)
+        from edgeprune.pipeline.baseline import train_baseline
+
+        score = train_baseline(asked, subject, out.staged, clock)
+        out.publish()
+    return score
+
+
+def load(folder: str | os.PathLike[str]) -> "Network":
+    """The float model of a folder written by build or train, as a trainable nn.Module in evaluation mode."""
+    if not Path(folder).expanduser().is_dir():
+        raise InputError(f"There is no folder {folder}. Give the --out of a build or a training.")
+    from edgeprune import network
+
+    return network.load(parse(Path(folder), None, False).source)
+
+
+def prepare(job: Job, new_head: bool = False) -> models.Subject:
+    settings = {key: getattr(job, key) for key in Source.model_fields}
+    return models.prepare(**settings, new_head=new_head)

@@ -1,0 +1,90 @@
+"""The criteria that rank a group's units. Each gives the order of removal, and a score for each unit in it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgeprune.errors import InputError
+from edgeprune.network.core import Network, args_of, op_name
+from edgeprune.network.layers import layers_of
+from edgeprune.prune import obs
+from edgeprune.prune.channels import Channels, Group
+from edgeprune.prune.ledger import Ids
+from edgeprune.prune.statistics import Statistics
+
+Ranking = tuple[Ids, np.ndarray]
+NEEDS_DATA = ("obs", "taylor")
+
+
+class Evidence(NamedTuple):
+    net: Network
+    channels: Channels
+    statistics: Statistics
+    random: np.random.Generator
+
+
+def rankings(criterion: str, evidence: Evidence) -> list[Ranking]:
+    """For each group. Scores of different groups are comparable."""
+    if criterion == "obs":
+        return [obs.rank(group, evidence.channels, evidence.statistics) for group in evidence.channels.groups]
+    scores = _SCORES[criterion](evidence)
+    return [_ranked(group, scores, normalise=criterion != "taylor") for group in evidence.channels.groups]
+
+
+def norm_scales(net: Network) -> list[str]:
+    """The names of the BatchNorm scales."""
+    norms = [node for node in net.graph.nodes if op_name(node) == "batch_norm" and node.args[1] is not None]
+    if not norms:
+        raise InputError("The model has no BatchNorm scales to rank by. Choose another --importance.")
+    return [args_of(node)[1].target for node in norms]
+
+
+def _ranked(group: Group, scores: np.ndarray, normalise: bool) -> Ranking:
+    own = scores[group.units]
+    order = np.argsort(own, kind="stable")
+    # Weights of one layer can be scaled freely against the next, so only their relative sizes mean anything.
+    return group.units[order], own[order] / (own.mean() + 1e-30 if normalise else group.unit_width)
+
+
+def _by_unit(evidence: Evidence, units: Ids, values: Tensor) -> np.ndarray:
+    return np.bincount(units, values.double().cpu().numpy(), evidence.channels.unit_count)
+
+
+def _weight_norms(evidence: Evidence, power: int) -> np.ndarray:
+    """The norm of all the weights that write or read a unit. For attention, that is a head's."""
+    tensors, total = evidence.net.state_dict(), np.zeros(evidence.channels.unit_count)
+    weights = {args_of(node)[1].target for node in layers_of(evidence.net)}
+    for (name, axis), units in evidence.channels.stored.items():
+        if name in weights:
+            total += _by_unit(
+                evidence, units, tensors[name].movedim(axis, 0).flatten(1).abs().pow(power).sum(1)
+            )
+    return total ** (1 / power)
+
+
+def _bn_scales(evidence: Evidence) -> np.ndarray:
+    """A group with no BatchNorm is ranked by L2 norm."""
+    tensors, total = evidence.net.state_dict(), np.zeros(evidence.channels.unit_count)
+    for name in norm_scales(evidence.net):
+        if (units := evidence.channels.stored.get((name, 0))) is not None:
+            total += _by_unit(evidence, units, torch.abs(tensors[name]) + 1e-30)
+    return np.where(total > 0, total, _weight_norms(evidence, 2))
+
+
+def _taylor(evidence: Evidence) -> np.ndarray:
+    layers, consumers = evidence.statistics.layers, evidence.channels.consumers
+    scores = (_by_unit(evidence, consumers[name], layer.taylor) for name, layer in layers.items())
+    return sum(scores, np.zeros(evidence.channels.unit_count))
+
+
+_SCORES: dict[str, Callable[[Evidence], np.ndarray]] = {
+    "l1": partial(_weight_norms, power=1),
+    "l2": partial(_weight_norms, power=2),
+    "bn": _bn_scales,
+    "taylor": _taylor,
+    "random": lambda evidence: evidence.random.random(evidence.channels.unit_count),
+}

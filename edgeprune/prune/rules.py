@@ -1,0 +1,248 @@
+"""How channel ids pass through each op. An op with no rule here freezes the channels that it touches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from edgeprune.network.core import args_of, is_stored, op_name, shape_of
+from edgeprune.network.layers import CONVS, TRANSPOSED_CONVS, channel_axis, groups_of, loses_whole_groups
+from edgeprune.prune.ledger import Ids, Ledger, compact, spread, varying_axes
+
+Rule = Callable[[Ledger, fx.Node], Ids | list[Ids]]
+
+
+def trace(ledger: Ledger, node: fx.Node) -> None:
+    rule = RULES.get(op_name(node))
+    if rule is None and torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        rule = _elementwise
+    if rule is None or not _is_plain(node, rule):
+        return _unknown(ledger, node)
+    if rule not in (_layer, _elementwise, _product, _attention, *_PER_CHANNEL):
+        ledger.fixed.update(str(source.target) for source in node.all_input_nodes if is_stored(source))
+    result = rule(ledger, node)
+    if isinstance(result, list):
+        ledger.sequences[node] = result
+    else:
+        ledger.tensors[node] = result
+    return None
+
+
+def _is_plain(node: fx.Node, rule: Rule) -> bool:
+    """Whether the node is the ordinary use of its op that the rule describes."""
+    if rule is _layer or rule in _PER_CHANNEL:
+        return all(is_stored(source) or source.target == "training" for source in node.all_input_nodes[1:])
+    if rule is _getitem:
+        return op_name(args_of(node)[0]) in SPLITS
+    if rule is _slice:
+        return len(node.all_input_nodes) == 1
+    if rule is _reduce:
+        return "shape" in node.meta and len(node.args) > 1 and isinstance(node.args[1], int | list)
+    return "shape" in node.meta or op_name(node) in SPLITS or op_name(node) == "sym_size"
+
+
+def _unknown(ledger: Ledger, node: fx.Node) -> None:
+    reason = (
+        "sets the shape of an output"
+        if node.op == "output"
+        else f"no rule for {op_name(node)} at {node.name}"
+    )
+    for source in node.all_input_nodes:
+        if is_stored(source):
+            ledger.fixed.add(str(source.target))
+        elif source in ledger.tensors:
+            ledger.freeze(ledger.tensors[source], reason)
+
+
+def _layer(ledger: Ledger, node: fx.Node) -> Ids:
+    source, weight, bias = args_of(node)[:3]
+    axis, groups = channel_axis(node), groups_of(node)
+    inputs, outputs = ledger.along(source, axis, node), ledger.fresh(shape_of(node)[axis])
+    # Axis 0 of a weight spans all channels of one side; axis 1 spans one group of the other side.
+    major, minor = (inputs, outputs) if op_name(node) in TRANSPOSED_CONVS else (outputs, inputs)
+    by_group = inputs.reshape(groups, -1), outputs.reshape(groups, -1)
+    if loses_whole_groups(node):
+        for side in by_group:
+            ledger.join(side, by_group[1][:, :1], node)
+    else:
+        for side in by_group:
+            ledger.join(side, side[:1], node)
+        ledger.tie(weight, 1, minor[: len(minor) // groups], node)
+        ledger.consumers[node] = inputs
+    ledger.producers[node] = outputs
+    ledger.tie(weight, 0, major, node)
+    if bias is not None:
+        ledger.tie(bias, 0, outputs, node)
+    return spread(outputs, len(shape_of(node)), axis)
+
+
+def _per_channel(ledger: Ledger, node: fx.Node, axis: int = 1) -> Ids:
+    source = args_of(node)[0]
+    channels = ledger.along(source, axis, node)
+    for tensor in filter(is_stored, node.all_input_nodes):
+        if shape_of(tensor) == channels.shape:
+            ledger.tie(tensor, 0, channels, node)
+    return spread(channels, len(shape_of(source)), axis)
+
+
+def _group_norm(ledger: Ledger, node: fx.Node) -> Ids:
+    source, groups = args_of(node)[:2]
+    by_group = ledger.along(source, 1, node).reshape(groups, -1)
+    if groups == 1:
+        ledger.normalised.append(by_group)
+    else:
+        ledger.join(by_group, by_group[:, :1], node)
+    return _per_channel(ledger, node)
+
+
+def _layer_norm(ledger: Ledger, node: fx.Node) -> Ids:
+    source, shape = args_of(node)[:2]
+    ids = ledger.of(source)
+    if len(shape) == 1 and varying_axes(ids) in ([], [ids.ndim - 1]):
+        ledger.normalised.append(ids)
+        return _per_channel(ledger, node, -1)
+    ledger.fixed.update(str(tensor.target) for tensor in filter(is_stored, node.all_input_nodes))
+    return ledger.mix(ids, list(range(-len(shape), 0)), node)
+
+
+def _meet(ledger: Ledger, node: fx.Node, operands: list[fx.Node], mixed: int = 0) -> Ids:
+    """Join operands that broadcast against each other, after mixing their last `mixed` axes."""
+    rank = len(shape_of(node))
+    ledger.broadcasts += [(operand, node) for operand in operands if is_stored(operand)]
+    parts = []
+    for operand in operands:
+        if not is_stored(operand) and "shape" in operand.meta:
+            padding = (1,) * (rank - len(shape_of(operand)))
+            ids = ledger.of(operand).reshape(padding + ledger.of(operand).shape)
+            parts.append((ledger.mix(ids, list(range(-mixed, 0)), node), padding + shape_of(operand)))
+    axes = {axis for ids, _ in parts for axis in varying_axes(ids)}
+    result = None
+    for ids, shape in parts:
+        if any(
+            shape[axis] > 1 for axis in axes
+        ):  # Else it is a gate or a scalar, the same for every channel.
+            result = ids if result is None else ledger.join(result, ids, node)
+    return np.zeros((1,) * rank, np.int32) if result is None else result
+
+
+def _elementwise(ledger: Ledger, node: fx.Node) -> Ids:
+    return _meet(ledger, node, node.all_input_nodes)
+
+
+def _product(ledger: Ledger, node: fx.Node) -> Ids:
+    """Matrix products and attention lose whole matrices, which are heads."""
+    if any(len(shape_of(source)) < 2 for source in node.all_input_nodes):
+        _unknown(ledger, node)
+        return ledger.of(node)
+    return _meet(ledger, node, node.all_input_nodes, mixed=2)
+
+
+def _attention(ledger: Ledger, node: fx.Node) -> Ids:
+    if len({shape_of(source)[:-2] for source in args_of(node)[:3]}) > 1:  # Heads that share keys.
+        _unknown(ledger, node)
+        return ledger.of(node)
+    return _product(ledger, node)
+
+
+def _move(ledger: Ledger, node: fx.Node) -> Ids:
+    """An op that only moves data: run it on the ids."""
+    source = args_of(node)[0]
+    if not varying_axes(ledger.of(source)):
+        return ledger.of(node)
+    ids = torch.from_numpy(ledger.of(source).copy()).expand(shape_of(source))
+    function: Any = node.target
+    if op_name(node) in ("reshape", "expand"):
+        return compact(function(ids, shape_of(node)).numpy())
+    return compact(function(ids, *node.args[1:]).numpy())
+
+
+def _cat(ledger: Ledger, node: fx.Node) -> Ids:
+    sources, axis = args_of(node)[:2]
+    if any(ledger.of(source).ndim != len(shape_of(node)) for source in sources) and op_name(node) != "stack":
+        _unknown(ledger, node)
+        return ledger.of(node)
+    parts = [ledger.of(source) for source in sources]
+    if op_name(node) == "stack":
+        parts = [np.expand_dims(part, axis) for part in parts]
+    shape = list(np.broadcast_shapes(*(np.take(part, [0], axis).shape for part in parts)))
+    for index, source in enumerate(sources):
+        shape[axis] = 1 if op_name(node) == "stack" else shape_of(source)[axis]
+        parts[index] = np.broadcast_to(parts[index], shape)
+    joined = compact(np.concatenate(parts, axis))
+    elsewhere = np.prod(shape) > shape[axis]  # The channels lie along another axis than the one joined.
+    return ledger.mix(joined, [axis], node) if elsewhere else joined
+
+
+def _split(ledger: Ledger, node: fx.Node) -> list[Ids]:
+    source, axis = args_of(node)[0], args_of(node)[-1]
+    ids = ledger.of(source)
+    if op_name(node) == "unbind":
+        return [ledger.mix(ids, [axis], node).squeeze(axis)] * shape_of(source)[axis]
+    function: Any = node.target
+    whole = torch.from_numpy(ids.copy()).expand(shape_of(source))
+    return [compact(part.numpy()) for part in function(whole, *node.args[1:])]
+
+
+def _getitem(ledger: Ledger, node: fx.Node) -> Ids:
+    sequence, index = args_of(node)
+    return ledger.sequences[sequence][index] if sequence in ledger.sequences else ledger.of(node)
+
+
+def _slice(ledger: Ledger, node: fx.Node) -> Ids:
+    source, axis, _, _, step = args_of(node)
+    ids = ledger.of(source)
+    return _move(ledger, node) if step == 1 and ids.shape[axis] > 1 else ledger.mix(ids, [axis], node)
+
+
+def _reduce(ledger: Ledger, node: fx.Node) -> Ids:
+    """An op that works along the axes named by its second argument, keeping them or not."""
+    source, axes = args_of(node)[:2]
+    ids = ledger.of(source)
+    axes = [axes] if isinstance(axes, int) else list(axes or range(ids.ndim))
+    ids = ledger.mix(ids, axes, node)
+    return ids if ids.ndim == len(shape_of(node)) else ids.squeeze(tuple(axes))
+
+
+def _along(axes: Callable[[fx.Node], Any]) -> Rule:
+    return lambda ledger, node: ledger.mix(ledger.of(args_of(node)[0]), list(axes(node)), node)
+
+
+def _padded_axes(node: fx.Node) -> list[int]:
+    amounts = args_of(node)[1]
+    return [-1 - index // 2 for index, amount in enumerate(amounts) if amount]
+
+
+def _size(ledger: Ledger, node: fx.Node) -> list[Ids]:
+    return []  # The batch size, which pruning does not change.
+
+
+_PER_CHANNEL = (_per_channel, _group_norm, _layer_norm)
+SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
+_WINDOWS = ["max_pool", "avg_pool", "adaptive_avg_pool", "upsample_nearest", "_upsample_nearest_exact"]
+# Element-wise ops that torch does not tag as such.
+_ACTIVATIONS = ["relu6", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "log_sigmoid", "dropout", "feature_dropout", "alpha_dropout", "to", "_to_copy", "masked_fill", "where", "square"]
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("linear", *CONVS, *TRANSPOSED_CONVS), _layer),
+    **dict.fromkeys(("batch_norm", "instance_norm", "prelu"), _per_channel),
+    **dict.fromkeys(("layer_norm", "rms_norm"), _layer_norm),
+    **dict.fromkeys(_ACTIVATIONS, _elementwise),
+    **dict.fromkeys(("matmul", "bmm"), _product),
+    **dict.fromkeys(("reshape", "flatten", "unsqueeze", "expand", "permute", "transpose", "movedim"), _move),
+    **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle"), _move),
+    **dict.fromkeys(("cat", "concat", "stack"), _cat),
+    **dict.fromkeys(SPLITS, _split),
+    **dict.fromkeys(("mean", "sum", "amax", "amin", "var", "std", "softmax", "log_softmax"), _reduce),
+    **dict.fromkeys(("select", "cumsum", "flip"), _reduce),
+    **{f"{name}{rank}d": _along(lambda _, r=rank: range(-r, 0)) for name in _WINDOWS for rank in (1, 2, 3)},  # type: ignore[misc]
+    **dict.fromkeys(("upsample_bilinear2d", "upsample_bicubic2d"), _along(lambda _: (-2, -1))),
+    **dict.fromkeys(("pad", "constant_pad_nd"), _along(_padded_axes)),
+    "roll": _along(lambda node: args_of(node)[2] or range(len(shape_of(node)))),
+    "scaled_dot_product_attention": _attention,
+    "group_norm": _group_norm,
+    "getitem": _getitem,
+    "slice": _slice,
+    "sym_size": _size,
+}

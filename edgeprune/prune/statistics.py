@@ -1,0 +1,137 @@
+"""What each layer's input looks like on data, and how much the outputs care about it.
+
+An error e in a layer's input, at one position, costs about e' M e / 2 of distillation loss, where M is the
+covariance of the gradients that random output directions send back (Gauss-Newton, factored as in K-FAC).
+That puts the damage done anywhere in the network on one scale, and needs no labels.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from edgeprune.network.core import Network, args_of, flatten, op_name, shape_of
+from edgeprune.network.layers import CONVS, channel_axis
+from edgeprune.prune.blocks import Block
+from edgeprune.prune.channels import Channels
+from edgeprune.recover.hardware import autocast
+
+MAX_FULL_WIDTH = 4096  # Wider inputs, which only a flatten gives, keep variances alone.
+MAX_ROWS = 2048  # Positions sampled from each batch.
+
+Probe = Callable[[list[Tensor]], Tensor]
+
+
+@dataclass
+class LayerStatistics:
+    mean: Tensor
+    covariance: Tensor  # Of the input channels. A vector of variances past MAX_FULL_WIDTH.
+    curvature: Tensor  # M, in the same form.
+    rows: int
+    taylor: Tensor  # For each channel, the mean size of the first-order change from zeroing it.
+
+
+@dataclass
+class Statistics:
+    layers: dict[str, LayerStatistics] = field(default_factory=dict)  # By consumer.
+    blocks: dict[str, float] = field(default_factory=dict)  # The damage of dropping each, by its sum's name.
+
+
+def gather(
+    net: Network,
+    channels: Channels,
+    blocks: Sequence[Block],
+    batches: Iterable[Sequence[Tensor]],
+    probe: Probe,
+) -> Statistics:
+    """`probe` maps outputs to a random scalar whose gradient has the loss's curvature as its covariance."""
+    edges = {name: 0 for name, units in channels.consumers.items() if units.any()}
+    edges |= {block.sum: block.operand for block in blocks}
+    sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
+    generator, samples = torch.Generator().manual_seed(0), 0
+    for inputs in batches:
+        tap = _Tap(net.eval(), edges)
+        with torch.enable_grad(), autocast():
+            signal = probe(flatten(tap.run(*inputs)))
+        gradients = torch.autograd.grad(signal, list(tap.values.values()), materialize_grads=True)
+        samples += len(inputs[0])
+        for (node, value), gradient in zip(tap.values.items(), gradients, strict=True):
+            axis = channel_axis(node) if node.name in channels.consumers else _likely_channel_axis(node)
+            x, g = (_by_sample(t.detach(), axis, len(inputs[0])) for t in (value, gradient))
+            _accumulate(sums[node.name], node, x, g, node.name in channels.consumers, generator)
+    result = Statistics()
+    for name, total in sums.items():
+        if name in channels.consumers:
+            result.layers[name] = _finish(total, samples)
+        else:
+            result.blocks[name] = float(total["effect"]) / samples / 2
+    return result
+
+
+class _Tap(fx.Interpreter):
+    """Keeps a private alias of one argument of some nodes, so its gradient is that one reader's alone."""
+
+    def __init__(self, net: Network, edges: dict[str, int]) -> None:
+        super().__init__(net)
+        self.edges = edges
+        self.values: dict[fx.Node, Tensor] = {}
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> tuple[tuple, dict]:
+        args, kwargs = super().fetch_args_kwargs_from_env(n)
+        if n.name not in self.edges:
+            return args, kwargs
+        index = self.edges[n.name]
+        self.values[n] = torch.ops.aten.alias(args[index]).requires_grad_()
+        return (*args[:index], self.values[n], *args[index + 1 :]), kwargs
+
+
+def _likely_channel_axis(node: fx.Node) -> int:
+    return -1 if len(shape_of(node)) < 4 else 1
+
+
+def _by_sample(tensor: Tensor, axis: int, samples: int) -> Tensor:
+    return tensor.movedim(axis, -1).reshape(samples, -1, tensor.shape[axis])
+
+
+def _accumulate(
+    total: dict[str, Any], node: fx.Node, x: Tensor, g: Tensor, per_channel: bool, generator: torch.Generator
+) -> None:
+    chosen = torch.randint(x.shape[0] * x.shape[1], (MAX_ROWS,), generator=generator)
+    x_rows, g_rows = (t.flatten(0, 1) for t in (x, g))
+    if len(x_rows) > MAX_ROWS:
+        x_rows, g_rows = x_rows[chosen], g_rows[chosen]
+    x_rows, g_rows = x_rows.float(), g_rows.float()
+    # A constant moved into the bias would be wrong along a zero-padded border.
+    padded = op_name(node) in CONVS and any(args_of(node)[4])
+    shift = total.setdefault("shift", x_rows.mean(0) * (not padded))
+    effect = ((x - shift.to(x.dtype)) * g).sum(1, dtype=torch.float32)
+    total["effect"] += (effect if per_channel else effect.sum(1)).square().sum()
+    if per_channel:
+        total["taylor"] += (effect + shift * g.sum(1, dtype=torch.float32)).abs().sum(0)
+        x_rows = x_rows - shift
+        total["rows"] += len(x_rows)
+        total["sum"] += x_rows.sum(0) * (not padded)
+        for key, rows in (("xx", x_rows), ("gg", g_rows)):
+            total[key] += rows.T @ rows if rows.shape[1] <= MAX_FULL_WIDTH else rows.square().sum(0)
+
+
+def _finish(total: dict[str, Any], samples: int) -> LayerStatistics:
+    offset, covariance, curvature = (total[key].cpu() / total["rows"] for key in ("sum", "xx", "gg"))
+    if covariance.ndim == 2:
+        covariance = covariance - torch.outer(offset, offset)
+        factored = covariance.diag() @ curvature.diag()
+    else:
+        covariance = (covariance - offset.square()).clamp(min=0)
+        factored = covariance @ curvature
+    # Errors at neighbouring positions add up, which the factored form misses: match the exact total.
+    curvature = curvature * (total["effect"].cpu() / samples / factored.clamp(min=1e-30))
+    return LayerStatistics(
+        total["shift"].cpu() + offset,
+        covariance,
+        curvature,
+        int(total["rows"]),
+        total["taylor"].cpu() / samples,
+    )

@@ -1,0 +1,118 @@
+"""One step of pruning: look at a network once, then cut it in any of the ways that are open."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgeprune.names import matching
+from edgeprune.network.core import Network
+from edgeprune.network.layers import layer_name, layers_of, widths_of
+from edgeprune.prune import allocation, importance, obs
+from edgeprune.prune.allocation import Plan
+from edgeprune.prune.blocks import residual_blocks, without_blocks
+from edgeprune.prune.channels import Group, analyse
+from edgeprune.prune.cost import Workload
+from edgeprune.prune.slicing import sliced
+from edgeprune.prune.statistics import Probe, Statistics, gather
+from edgeprune.recover.hardware import placed
+
+
+class Student(NamedTuple):
+    """A network, and which of the dense network's output channels each of its layers still has."""
+
+    net: Network
+    kept: dict[str, Tensor]  # By node name.
+
+    @classmethod
+    def of(cls, net: Network) -> "Student":
+        widths = {node.name: widths_of(node)[1] for node in layers_of(net)}
+        return cls(net, {name: torch.ones(width, dtype=torch.bool) for name, width in widths.items()})
+
+
+class Limits(NamedTuple):
+    alignment: int
+    caps: Mapping[str, float]  # By layer name, the most that it may lose; 0 leaves it whole.
+
+    @classmethod
+    def of(cls, net: Network, alignment: int, exclude: Sequence[str], caps: Mapping[str, float]) -> "Limits":
+        """From glob patterns. Where several match a layer, the strictest holds."""
+        names = [layer_name(node) for node in layers_of(net)]
+        patterns = sorted({**caps, **dict.fromkeys(exclude, 0.0)}.items(), key=lambda item: -item[1])
+        return cls(alignment, {name: cap for pattern, cap in patterns for name in matching(pattern, names)})
+
+
+class Survey:
+    def __init__(
+        self,
+        student: Student,
+        limits: Limits,
+        batches: Iterable[Sequence[Tensor]],
+        probe: Probe,
+        criterion: str = "obs",
+        seed: int = 0,
+    ) -> None:
+        self.student, self.limits = student, limits
+        self.channels = analyse(student.net)
+        self.blocks = [
+            block for block in residual_blocks(student.net) if not limits.caps.keys() & set(block.layers)
+        ]
+        self.statistics = Statistics()
+        if criterion in importance.NEEDS_DATA and (self.channels.groups or self.blocks):
+            torch.manual_seed(seed)
+            self.statistics = gather(placed(student.net), self.channels, self.blocks, batches, probe)
+        evidence = importance.Evidence(
+            student.net, self.channels, self.statistics, np.random.default_rng(seed)
+        )
+        rankings = importance.rankings(criterion, evidence)
+        self._orders, self._scores = [order for order, _ in rankings], [scores for _, scores in rankings]
+        self._left = {
+            layer_name(node): float(student.kept[node.name].float().mean()) for node in layers_of(student.net)
+        }
+
+    def at_ratio(self, ratio: float, scope: str) -> Plan:
+        """The plan that leaves 1 - `ratio` of the dense network's channels, in each group or in all."""
+        groups = self.channels.groups
+        left = np.array([self._left[group.layers[0]] for group in groups])
+        ratios = list(np.maximum(1 - (1 - ratio) / left, 0))
+        if scope == "global" and groups:
+            widths = np.array([group.width for group in groups])
+            ratios = allocation.global_ratios(
+                groups, self._scores, 1 - (1 - ratio) * (widths / left).sum() / widths.sum()
+            )
+        counts = (
+            allocation.at_ratio(group, share, self.limits.alignment, self._floor(group))
+            for group, share in zip(groups, ratios, strict=True)
+        )
+        return Plan(tuple(counts))
+
+    def plans(self, net: Network, prices: np.ndarray) -> Iterator[Plan]:
+        """Ever faster plans for `net`, which is the surveyed network at any working resolution."""
+        groups = self.channels.groups
+        options = [
+            allocation.allowed_counts(group, self.limits.alignment, self._floor(group)) for group in groups
+        ]
+        blocks = [(block, self.statistics.blocks[block.sum]) for block in self.blocks]
+        return allocation.descend(Workload(net, self.channels), prices, options, self._scores, blocks)
+
+    def cut(self, plan: Plan, net: Network | None = None, compensate: bool = True) -> Student:
+        net, keep = net or self.student.net, np.ones(self.channels.unit_count, bool)
+        for order, count in zip(self._orders, plan.kept, strict=True):
+            keep[order[: len(order) - count]] = False
+        if compensate:
+            net = obs.compensated(net, self.channels, self.statistics, keep)
+        net = sliced(net, self.channels, keep)
+        kept = dict(self.student.kept)
+        for name, units in self.channels.producers.items():
+            kept[name] = kept[name].masked_scatter(kept[name], torch.from_numpy(keep[units]))
+        return Student(without_blocks(net, plan.dropped) if plan.dropped else net, kept)
+
+    def _floor(self, group: Group) -> int:
+        shares = [
+            (1 - self.limits.caps[name]) / self._left[name]
+            for name in group.layers
+            if name in self.limits.caps
+        ]
+        return int(np.ceil(len(group.units) * min(max(shares, default=0), 1) - 1e-4))

@@ -1,0 +1,187 @@
+"""What to build: the options of `build`, which are also the keys of edgeprune.toml."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from edgeprune.errors import InputError
+from edgeprune.files import read_toml, validated
+
+FILE_NAME = "edgeprune.toml"
+MAX_SIDE = 8192
+GOALS = ("ratio", "speedup", "latency_ms")
+DEFAULT_MAX_DROP = 1.0
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_DURATION = r"(\d+(?:\.\d+)?)\s*(?:(s)(?:ec(?:ond)?s?)?|(m)(?:in(?:ute)?s?)?|(h)(?:(?:ou)?rs?)?)\s*"
+
+
+def _duration(value: Any) -> Any:
+    if not isinstance(value, str) or value.strip().isdecimal():
+        return value
+    if not re.fullmatch(f"(?:{_DURATION})+", text := value.strip().lower()):
+        raise ValueError("give a time such as 90s, 10m or 2h")
+    return sum(float(amount) * _SECONDS["".join(unit)] for amount, *unit in re.findall(_DURATION, text))
+
+
+def _size(value: Any) -> Any:
+    sides = re.split(r"\s*[x\u00d7,]\s*", value.strip().lower()) if isinstance(value, str) else value
+    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
+    if len(sides) > 2 or not all(str(side).isdecimal() and 0 < int(side) <= MAX_SIDE for side in sides):
+        raise ValueError(f"give a size such as 160, or height by width such as 360x480, up to {MAX_SIDE}")
+    return sides * (2 // len(sides))
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, str):
+        return re.findall(r"[^\s,\[\]()]+", value)
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _names(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _caps(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    if not all("=" in str(item) for item in _names(value)):
+        raise ValueError("give PATTERN=RATIO, such as 'layer1.*=0.25'")
+    return dict(item.rsplit("=", 1) for item in _names(value))
+
+
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Duration = Annotated[float, BeforeValidator(_duration), Field(gt=0)]
+Size = Annotated[tuple[int, int], BeforeValidator(_size)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_numbers)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Text = Annotated[str, BeforeValidator(_text)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Scope = Literal["local", "global"]
+
+
+class Source(BaseModel):
+    """A model and its data. From Python they may be a module and a loader."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: Any
+    data: Any = None
+    weights: Text | None = None
+    input_size: Size | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
+    ignore_index: int | None = None
+    allow_pickle: bool = False
+    seed: int = Field(0, ge=0, lt=2**32)
+
+
+class Job(Source):
+    data: Any
+    out: Path
+    time_budget: Duration | None = None
+    epochs: float | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "Job":
+        if self.time_budget and self.epochs:
+            raise ValueError("give time_budget or epochs, not both")
+        return self
+
+
+class Training(Job):
+    out: Path = Path("edgeprune-train")
+    mirror: bool = False
+
+
+class Recipe(Job):
+    target: Text
+    host: str | None = None
+    out: Path = Path("edgeprune-build")
+    batch_size: int = Field(1, ge=1, le=4096)
+
+    ratio: Share | None = None
+    speedup: float | None = Field(None, ge=1)
+    latency_ms: float | None = Field(None, gt=0)
+    max_drop: float | None = Field(None, ge=0, le=100)
+
+    precision: Literal["auto", "int8", "fp16", "fp32"] = "auto"
+    keep_float: Names = ()
+
+    exclude: Names = ()
+    cap: Annotated[dict[str, Share], BeforeValidator(_caps)] = {}
+    resize: bool = True
+    importance: Literal["obs", "taylor", "l1", "l2", "bn", "random"] = "obs"
+    bn_sparsity_epochs: float = Field(0, ge=0)
+    scope: Scope = "local"
+    rounds: int = Field(1, ge=1, le=100)
+    repair: Literal["refit", "bn", "none"] = "refit"
+    distill_weight: float = Field(0.4, ge=0, le=1)
+    temperature: float = Field(2, gt=0)
+    sparsity: Literal["2:4"] | Share | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Recipe":
+        if len(given := [goal for goal in GOALS if getattr(self, goal) is not None]) > 1:
+            raise ValueError(f"give one goal, not {' and '.join(given)}")
+        if self.bn_sparsity_epochs and self.importance != "bn":
+            raise ValueError("bn_sparsity_epochs goes with importance 'bn'")
+        if self.searches and (self.importance, self.scope, self.rounds) != ("obs", "local", 1):
+            raise ValueError("importance, scope and rounds go with a ratio; the other goals choose their own")
+        if self.sparsity is not None and given not in ([], ["ratio"]):
+            raise ValueError(f"sparsity goes alone or with a ratio, not with {given[0]}")
+        return self
+
+    @property
+    def searches(self) -> bool:
+        """Whether the widths are for the search to choose. Sparsity alone removes no channels."""
+        asked = self.speedup is not None or self.latency_ms is not None
+        return asked or (self.ratio is None and self.sparsity is None)
+
+    @property
+    def allowed_drop(self) -> float | None:
+        no_goal = self.searches and self.speedup is None and self.latency_ms is None
+        return DEFAULT_MAX_DROP if self.max_drop is None and no_goal else self.max_drop
+
+
+Keys = str | os.PathLike[str] | dict[str, Any] | None
+
+
+def load_recipe(keys: Keys, options: dict[str, Any]) -> Recipe:
+    """`options` over `keys`: a dict, a file, or by default edgeprune.toml in the current folder if it is there."""
+    options = {key: value for key, value in options.items() if value is not None}
+    file = Path(FILE_NAME if keys is None else "The recipe" if isinstance(keys, dict) else keys)
+    saved = keys if isinstance(keys, dict) else _read(file) if keys or file.exists() else {}
+    # One choice replaces the file's rival choice, where the two could not stand together.
+    for rivals in (GOALS, ("time_budget", "epochs")):
+        if options.keys() & set(rivals):
+            saved = {key: value for key, value in saved.items() if key not in rivals}
+    values = saved | options
+    if missing := [f"--{key}" for key in ("model", "data", "target") if key not in values]:
+        validated(Recipe, {"model": "", "data": "", "target": ""} | values, str(file) if saved else "Options")
+        raise InputError(f"Give {' and '.join(missing)}, as options or as keys of {FILE_NAME}.")
+    return validated(Recipe, values, f"{file} and the options" if saved else "Options")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    """The file's keys, spelled either way, with its paths taken from the file's own folder."""
+    written = read_toml(file)
+    values = {key.replace("-", "_"): value for key, value in written.items()}
+    if len(values) < len(written):
+        raise InputError(f"{file} has one key twice, with a hyphen and with an underscore. Remove one.")
+    for key in ("model", "data", "weights", "target", "out"):
+        if key in values and not isinstance(values[key], str):
+            raise InputError(f"{file}: {key} must be text in quotes, not {values[key]!r}.")
+        text = values.get(key, "")
+        is_file = (
+            text.endswith(".toml") if key == "target" else (file.parent / text.partition(":")[0]).exists()
+        )
+        if text and (is_file or key == "out"):
+            values[key] = str(file.parent / Path(text).expanduser())
+    return values

@@ -1,0 +1,1 @@
+"""Winning accuracy back after pruning: by closed-form repair, and by training."""

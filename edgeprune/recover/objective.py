@@ -1,0 +1,81 @@
+"""What training minimises: the label loss, distillation from the dense network, or a blend."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from edgeprune.data import Batch, Split, Task
+from edgeprune.network import Network
+from edgeprune.recover.hardware import autocast, best_device, placed, to_tensors
+from edgeprune.recover.matching import FeatureMatch, with_features
+from edgeprune.recover.teacher import Teacher
+from edgeprune.recover.views import View, Views
+from edgeprune.tasks.losses import label_loss
+
+FEATURE_WEIGHT = 20.0
+FIT_BATCHES = 8
+
+
+class Lesson(NamedTuple):
+    """What to train on."""
+
+    task: Task
+    split: Split
+    views: Views
+    batch_size: int
+    teacher: Teacher | None = None
+    distill_weight: float = 0  # The labels get the rest.
+    penalty: Callable[[Network], Tensor] | None = None
+
+
+class Objective(nn.Module):
+    """A trainable copy of the network, with the loss of a batch as its forward."""
+
+    def __init__(self, net: Network, lesson: Lesson) -> None:
+        super().__init__()
+        self.lesson = lesson
+        self.net = placed(with_features(net))
+        self.matches = nn.ModuleList()
+        self.teacher = lesson.teacher if lesson.distill_weight else None
+        if self.teacher:
+            self.matches.extend(self._fitted_matches(self.teacher))
+
+    def forward(self, indices: np.ndarray, batch: Batch, view: View) -> Tensor:
+        lesson, inputs = self.lesson, to_tensors(batch.inputs)
+        if view != View():
+            inputs = (view.picture(inputs[0]),)
+        with autocast():
+            outputs, features = self.net(*inputs)
+        loss = lesson.penalty(self.net) if lesson.penalty else torch.zeros((), device=best_device())
+        if batch.labels is not None and lesson.distill_weight < 1:
+            labels = torch.from_numpy(batch.labels).to(best_device())
+            labels = view.labels(labels) if lesson.task == "segmentation" else labels
+            loss = loss + (1 - lesson.distill_weight) * label_loss(lesson.task, outputs, labels)
+        if self.teacher:
+            targets = self.teacher.targets(indices, view, inputs)
+            distance = self.teacher.match.loss(outputs, targets.outputs)
+            loss = loss + lesson.distill_weight * (
+                distance + FEATURE_WEIGHT * self.feature_error(features, targets.features)
+            )
+        return loss
+
+    def feature_error(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Tensor | float:
+        with autocast():
+            errors = [match(a, b) for match, a, b in zip(self.matches, ours, theirs, strict=True)]
+        return sum(errors) / max(len(errors), 1)
+
+    @torch.no_grad()
+    def _fitted_matches(self, teacher: Teacher) -> list[FeatureMatch]:
+        pairs, size = [], teacher.batch_size
+        for indices in np.split(
+            np.arange(min(len(teacher.split), FIT_BATCHES * size)), range(size, FIT_BATCHES * size, size)
+        ):
+            if len(indices) and sum(part.numel() for ours, _ in pairs for part in ours) < 1 << 24:
+                inputs = to_tensors(teacher.split.batch(indices).inputs)
+                with autocast():
+                    pairs.append((self.net(*inputs)[1], teacher.targets(indices, View(), inputs).features))
+        ours, theirs = (map(torch.cat, zip(*side, strict=True)) for side in zip(*pairs, strict=True))
+        return list(map(FeatureMatch, ours, theirs))

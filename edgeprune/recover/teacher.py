@@ -1,0 +1,103 @@
+"""The dense network as a source of targets."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgeprune import progress
+from edgeprune.data import Split, Task
+from edgeprune.network import Network
+from edgeprune.recover.hardware import autocast, batch_size_for, placed, to_tensors
+from edgeprune.recover.matching import OutputMatch, with_features
+from edgeprune.recover.views import MAX_SHIFT, View, Views
+
+MAX_REMEMBERED_BYTES = 3 << 29
+MIN_AGREEMENT = 0.93
+TRIAL_BATCHES = 6
+
+
+class Targets(NamedTuple):
+    outputs: list[Tensor]
+    features: list[Tensor]
+
+
+class Teacher:
+    """A classifier's answers hold under a shift, so they are computed once; others are computed at each step."""
+
+    def __init__(self, net: Network, task: Task, split: Split, temperature: float) -> None:
+        self.task, self.split = task, split
+        self.batch_size = batch_size_for(net)
+        self._net = placed(with_features(net))
+        self._memory: list[Tensor] = []
+        trial = split.sample(TRIAL_BATCHES * self.batch_size, 0)
+        batches = [to_tensors(batch.inputs) for batch in trial.batches(self.batch_size)]
+        answers = [self.answer(inputs) for inputs in batches]
+        self._example = answers[0]
+        outputs = [torch.cat(parts) for parts in zip(*(answer.outputs for answer in answers), strict=True)]
+        self.match = OutputMatch(task, outputs, temperature)
+        self.views = self._harmless_views(batches, outputs[0])
+
+    @torch.no_grad()
+    def answer(self, inputs: Sequence[Tensor]) -> Targets:
+        with autocast():
+            outputs, features = self._net(*inputs)
+        return Targets([output.float() for output in outputs], features)
+
+    def targets(self, indices: np.ndarray, view: View, inputs: Sequence[Tensor]) -> Targets:
+        """For these samples of `split`, where `inputs` is how `view` shows them."""
+        if not self._memory:
+            return self.answer(inputs)
+        parts = [part[indices].to(inputs[0].device).float() for part in self._memory]
+        count = len(self._example.outputs)
+        return Targets(parts[:count], [view.features(part) for part in parts[count:]])
+
+    def remember(self, seconds: float = math.inf) -> None:
+        """Answer for all of `split` now. Under a time limit, `split` shrinks to the samples that were reached."""
+        like = [*self._example.outputs, *self._example.features]
+        fits = MAX_REMEMBERED_BYTES // sum(part[0].nbytes for part in like)
+        holds = self.views == Views() or (self.task == "classification" and len(self._example.outputs) == 1)
+        if (
+            self._memory
+            or not holds
+            or fits < min(len(self.split), 20_000 if seconds < math.inf else math.inf)
+        ):
+            return
+        split, done, deadline = self.split.sample(fits, 0), 0, time.monotonic() + seconds
+        memory = [torch.empty(len(split), *part.shape[1:], dtype=part.dtype) for part in like]
+        with progress.bar("Running the dense model", len(split)) as report:
+            for batch in split.batches(self.batch_size):
+                outputs, features = self.answer(to_tensors(batch.inputs))
+                for stored, part in zip(memory, (*outputs, *features), strict=True):
+                    stored[done : done + len(part)] = part
+                done += len(batch.inputs[0])
+                report(done)
+                if time.monotonic() > deadline:
+                    break
+        self.split, self._memory = split.subset(np.arange(done)), memory
+
+    def _harmless_views(self, batches: list[tuple[Tensor, ...]], scores: Tensor) -> Views:
+        """A mirrored cat is a cat, but a mirrored road sign may be another sign. The dense network knows which."""
+        if not self.split.images or len(batches[0]) > 1:
+            return Views()
+        if (
+            not self.match.classes
+        ):  # Labels such as angles would go stale; the teacher's own answers never do.
+            return Views(shift=not self.split.labelled, mirror=not self.split.labelled)
+        best = scores.topk(2, dim=1)
+        margin = best.values[:, 0] - best.values[:, 1]
+        sure = torch.where(margin >= margin.median(), best.indices[:, 0], -1)
+
+        def harmless(view: View) -> bool:
+            seen = torch.cat(
+                [self.answer([view.picture(inputs[0])]).outputs[0].argmax(1) for inputs in batches]
+            )
+            wanted = view.labels(sure) if self.task == "segmentation" else sure
+            judged = (wanted >= 0) & (wanted < scores.shape[1])
+            return bool((seen == wanted)[judged].float().mean() >= MIN_AGREEMENT)
+
+        return Views(harmless(View(MAX_SHIFT / 2, -MAX_SHIFT / 2)), harmless(View(mirrored=True)))

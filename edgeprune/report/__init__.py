@@ -1,0 +1,1 @@
+"""A build or a study in words, tables and a page."""

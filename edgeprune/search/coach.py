@@ -1,0 +1,130 @@
+"""Surveys, repairs, trains and judges the pruned versions of one dense network."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edgeprune import tasks
+from edgeprune.data import Dataset
+from edgeprune.network import Network, flatten
+from edgeprune.prune.resolution import resized, working_size
+from edgeprune.prune.survey import Limits, Student, Survey
+from edgeprune.recipe import Recipe
+from edgeprune.recover.hardware import autocast, placed, runner, to_tensors
+from edgeprune.recover.objective import Lesson
+from edgeprune.recover.recalibrate import recalibrate
+from edgeprune.recover.refit import refit
+from edgeprune.recover.teacher import Teacher
+from edgeprune.recover.training import Length, fit
+
+SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
+TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
+MAX_RATE, MIN_RATE = 0.02, 0.001
+
+
+class Drop(NamedTuple):
+    """Points lost against the dense network on the training data set aside, with the standard error."""
+
+    points: float
+    error: float
+
+
+class Coach:
+    def __init__(self, dense: Network, dataset: Dataset, recipe: Recipe, alignment: int) -> None:
+        self.dense, self.task, self.recipe = dense, dataset.task, recipe
+        self.limits = Limits.of(dense, alignment, recipe.exclude, recipe.cap)
+        # A search decides by the data set aside; a ratio only checks that training did no harm.
+        count = len(dataset.train)
+        aside = min(count // 8, 2500) if recipe.searches else min(count // 20, 400)
+        rest, self.aside = dataset.train.partition(max(aside, 1), recipe.seed)
+        self.teacher = Teacher(dense, self.task, rest if len(rest) else self.aside, recipe.temperature)
+        self._random = np.random.default_rng(recipe.seed)
+
+    def survey(self, student: Student) -> Survey:
+        batches, probe = self._batches(SURVEY_BATCHES), self.teacher.match.probe
+        return Survey(student, self.limits, batches, probe, self.recipe.importance, self._seed())
+
+    def repair(self, student: Student, seconds: float = math.inf) -> Student:
+        if self.recipe.repair == "bn":
+            return student._replace(net=self.recalibrated(student.net))
+        if self.recipe.repair == "none":
+            return student
+        size = working_size(student.net)
+        dense = self.dense if size == working_size(self.dense) else resized(self.dense, size) or self.dense
+        sample = self.teacher.split.sample(REFIT_BATCHES * self.teacher.batch_size, self._seed())
+        repaired = refit(student.net, dense, student.kept, sample, time.monotonic() + seconds)
+        return student._replace(net=min((repaired, student.net), key=self.distance))
+
+    def recalibrated(self, net: Network) -> Network:
+        return recalibrate(placed(net), self._batches(SURVEY_BATCHES)).cpu()
+
+    def prepare(self, length: Length) -> None:
+        """Have the dense network answer once, if that pays within a training of this length."""
+        if self.recipe.distill_weight and length.epochs > 1 and length.seconds > 0:
+            self.teacher.remember(length.seconds * TEACHER_SHARE)
+
+    def lesson(self) -> Lesson:
+        teacher = self.teacher
+        weight = self.recipe.distill_weight if teacher.split.labelled else 1
+        return Lesson(self.task, teacher.split, teacher.views, teacher.batch_size, teacher, weight)
+
+    def tune(self, student: Student, length: Length, masks: Mapping[str, Tensor] | None = None) -> Student:
+        """Fine-tune, at a rate that follows the damage. The start is kept if the result is worse."""
+        if min(length) <= 0:
+            return student
+        before = self.distance(student.net)
+        rate = float(np.clip(MAX_RATE * math.sqrt(before), MIN_RATE, MAX_RATE))
+        trained = fit(student.net, self.lesson(), length, rate, self._seed(), masks)
+        # Training on labels may rightly lead away from the dense network, so the score has the last word.
+        better = self.distance(trained) < before or self.drop(trained).points < self.drop(student.net).points
+        return student._replace(net=trained) if better else student
+
+    @torch.no_grad()
+    def distance(self, net: Network) -> float:
+        """The distillation loss of the outputs: quicker and less noisy than a score."""
+        net, losses = placed(net), []
+        for inputs, wanted in self._probes:
+            with autocast():
+                losses.append(self.teacher.match.loss(flatten(net(*inputs)), wanted))
+        return float(torch.stack(losses).mean().nan_to_num(math.inf))
+
+    def drop(self, net: Network) -> Drop:
+        losses = self.dense_score.per_sample - self._score(net).per_sample
+        return Drop(float(losses.mean()), float(losses.std() / math.sqrt(len(losses))))
+
+    @cached_property
+    def dense_score(self) -> tasks.Score:
+        return self._score(self.dense)
+
+    def _score(self, net: Network) -> tasks.Score:
+        return tasks.evaluate(runner(net), self.aside, self.task, self._reference)
+
+    @cached_property
+    def _reference(self) -> tasks.Remembered:
+        return tasks.Remembered(runner(self.dense))
+
+    @cached_property
+    def _probes(self) -> list[tuple[tuple[Tensor, ...], list[Tensor]]]:
+        size = self.teacher.batch_size
+        batches = (
+            to_tensors(batch.inputs) for batch in self.aside.sample(PROBE_BATCHES * size, 0).batches(size)
+        )
+        return [(inputs, self.teacher.answer(inputs).outputs) for inputs in batches]
+
+    def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
+        size = self.teacher.batch_size
+        sample = self.teacher.split.sample(count * size, self._seed())
+        return (
+            to_tensors(batch.inputs)
+            for batch in sample.batches(size)
+            if len(batch.inputs[0]) == min(size, len(sample))
+        )
+
+    def _seed(self) -> int:
+        return int(self._random.integers(2**31))

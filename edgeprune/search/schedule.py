@@ -1,0 +1,41 @@
+"""The time or the epochs that pruning may spend, handed out round by round."""
+
+import math
+import time
+from typing import NamedTuple
+
+from edgeprune.network import Network
+from edgeprune.recover.training import Length
+
+
+class Attempt(NamedTuple):
+    """A model that a round ended with."""
+
+    net: Network
+    ended: float  # On the monotonic clock.
+    drop: float
+    latency_ms: float | None = None
+
+
+class Schedule:
+    def __init__(self, deadline: float = math.inf, epochs: float | None = None) -> None:
+        self.deadline = deadline
+        self.epochs = math.inf if epochs is None else epochs
+
+    @property
+    def seconds(self) -> float:
+        return max(self.deadline - time.monotonic(), 0)
+
+    @property
+    def trains(self) -> bool:
+        return self.epochs > 0
+
+    def left(self) -> Length:
+        return Length(self.seconds, self.epochs)
+
+    def take(self, share: float, reserve_seconds: float = 0) -> Length:
+        """That share of what is left once `reserve_seconds` are put by."""
+        length = Length(max(self.seconds - reserve_seconds, 0), self.epochs).part(share)
+        if math.isfinite(self.epochs):
+            self.epochs -= length.epochs
+        return length
