@@ -1,4 +1,4 @@
-"""One quantizer's run, for int8.py: NAME FLOAT.onnx BATCH_FOLDER OUT.onnx. Prints its time and peak memory."""
+"""One quantizer's run, for int8.py: NAME FLOAT.onnx BATCH_FOLDER OUT.onnx. Prints its time and memory."""
 
 import itertools
 import re

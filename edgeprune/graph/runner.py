@@ -18,7 +18,9 @@ class Runner:
     def __init__(self, model: onnx.ModelProto, threads: int | None = None):
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads or int(os.environ.get("OMP_NUM_THREADS", 0))
+        options.intra_op_num_threads = threads or int(
+            os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0
+        )
         # Idle threads that spin would take the cores from whatever runs between two calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if _has_signed_quantizers(model):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from edgeprune.errors import EdgepruneError, StageError
+from edgeprune.errors import InputError, StageError
 from edgeprune.graph.opsets import opset_of
 from edgeprune.graph.parity import check_parity
 from edgeprune.graph.runner import Arrays, Runner
@@ -28,7 +28,10 @@ _SKIPPED = ("fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv")
 
 def simplify(model: onnx.ModelProto, samples: Arrays) -> tuple[onnx.ModelProto, list[str]]:
     """A simpler model with the same outputs on `samples`, and notes for the user."""
-    runner, notes = Runner(model), []
+    try:
+        runner, notes = Runner(model), []
+    except StageError as error:
+        raise InputError(f"{error} Export it with standard operators, or upgrade onnxruntime.") from error
     # A second length shows a batch size that was folded into a constant.
     lengths = (runner.batch_size,) if runner.batch_size else (1, 3)
     trials = [[array[np.arange(length) % len(array)] for array in samples] for length in lengths]
@@ -42,7 +45,7 @@ def simplify(model: onnx.ModelProto, samples: Arrays) -> tuple[onnx.ModelProto, 
             for inputs, outputs in zip(trials, expected, strict=True):
                 check_parity(stage, outputs, rewritten(inputs))
             model = candidate
-        except EdgepruneError as error:
+        except Exception as error:  # both are optional, and both are other projects' code at heart
             notes.append(f"Went on without {stage}. {error}")
     model, flushed = flush_denormals(model)
     if flushed:

@@ -13,6 +13,7 @@ import onnx
 from edgeprune.errors import InputError
 from edgeprune.graph import Arrays, Runner
 from edgeprune.quantize.ranges import Histogram, Range, choose
+from edgeprune.target import Target
 
 Batches = Callable[[], Iterable[Arrays]]
 
@@ -25,8 +26,22 @@ class Statistics:
     histograms: dict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
     channel_means: dict[str, np.ndarray] = field(default_factory=dict)
 
-    def ranges(self, method: str, symmetric: bool) -> dict[str, Range]:
-        return {name: choose(histogram, method, symmetric) for name, histogram in self.histograms.items()}
+    def range(self, name: str, method: str, target: Target) -> Range:
+        return choose(self.histograms[name], method, symmetric=target.runtime != "onnxruntime")
+
+    def ranges(self, method: str, target: Target) -> dict[str, Range]:
+        return {name: self.range(name, method, target) for name in self.histograms}
+
+
+def pieces(batches: Iterable[Arrays], length: int) -> Iterator[Arrays]:
+    """The samples in batches of at most that length."""
+    seen = False
+    for batch in batches:
+        for start in range(0, len(batch[0]), length):
+            seen = True
+            yield [array[start : start + length] for array in batch]
+    if not seen:
+        raise InputError("There are no samples to calibrate on. Check that the data has training samples.")
 
 
 def watch(
@@ -38,16 +53,12 @@ def watch(
     probe.graph.output.extend(
         onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names
     )
-    runner, seen = Runner(probe), 0
+    runner = Runner(probe)
     step = runner.batch_size or 1
-    for batch in batches:
-        for start in range(0, len(batch[0]), step):
-            if seen >= _FEWEST_SAMPLES and time.monotonic() > deadline:
-                return
-            yield dict(zip(names, runner([array[start : start + step] for array in batch]), strict=True))
-            seen += step
-    if not seen:
-        raise InputError("There are no samples to calibrate on. Check that the data has training samples.")
+    for index, piece in enumerate(pieces(batches, step)):
+        if index * step >= _FEWEST_SAMPLES and time.monotonic() > deadline:
+            return
+        yield dict(zip(names, runner(piece), strict=True))
 
 
 def collect(
@@ -59,6 +70,8 @@ def collect(
 ) -> Statistics:
     """Histograms of the tensors in `limits`, each first held within its own, and means of the others."""
     statistics, rng = Statistics(), np.random.default_rng(0)
+    if not limits:
+        return statistics
     for count, tensors in enumerate(watch(model, [*{**limits, **channel_axes}], batches, deadline), 1):
         for name, limit in limits.items():
             statistics.histograms[name].add(

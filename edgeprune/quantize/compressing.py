@@ -44,16 +44,16 @@ def compress(
     `batches` gives the calibration inputs afresh at each call. `time_models` gives latencies on the target;
     without it INT8 is taken to be the faster. Once `seconds` have passed no further improvement is tried.
     """
-    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    started, seconds = time.monotonic(), math.inf if seconds is None else seconds
     forms.check_precision(target, precision)
     forms.check_float(model)
     model = fit_target(model, target)
-    judge = Judge(model, batches)
+    judge = Judge(model, batches, started + seconds / 8)
     pinned = frozenset(forms.matching(forms.layer_names(model), keep_float))
     floating = forms.float_precision(target)
     if precision not in ("auto", "int8") or "int8" not in target.precisions:
         return _in_float(model, target, floating if precision == "auto" else precision, judge, pinned)
-    attempt = Tuner(target, batches, judge, tolerance, deadline).run(model, pinned)
+    attempt = Tuner(target, batches, judge, tolerance, started + seconds).run(model, pinned)
     finished = forms.finish(attempt.model, target, "int8", judge.samples)
     int8 = _described(model, finished, "int8", target, attempt.error)
     if freed := sorted(attempt.in_float - pinned):

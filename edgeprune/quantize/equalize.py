@@ -26,8 +26,11 @@ from edgeprune.graph.edit import (
     variables,
 )
 from edgeprune.quantize.calibration import by_channel, watch
+from edgeprune.quantize.gates import SIGMOID_REACH
+from edgeprune.target import Target
 
 _HOMOGENEOUS = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu")
+_GATE_REACH = {"HardSigmoid": 3.0, "Sigmoid": SIGMOID_REACH}
 # A channel that is quiet during calibration may not stay so.
 _LARGEST_FACTOR = 32
 
@@ -40,6 +43,10 @@ class _Region:
     sinks: list[ir.Node] = field(default_factory=list)
     exits: list[tuple[ir.Node, ir.Value]] = field(default_factory=list)
 
+    @property
+    def start(self) -> str:
+        return str(self.values[0].name)
+
     def watched(self) -> list[str]:
         """The tensors past the activation."""
         fed = ("Conv", "Gemm", "MatMul", "GlobalAveragePool")
@@ -48,7 +55,9 @@ class _Region:
         ]
 
 
-def equalize(proto: onnx.ModelProto, batches: Iterable[Arrays], harmful: Collection[str]) -> onnx.ModelProto:
+def equalize(
+    proto: onnx.ModelProto, target: Target, batches: Iterable[Arrays], harmful: Collection[str]
+) -> onnx.ModelProto:
     """The same function, evened out wherever that is free, and around the `harmful` tensors at any cost."""
     model = unpack(proto)
     regions = [
@@ -56,15 +65,23 @@ def equalize(proto: onnx.ModelProto, batches: Iterable[Arrays], harmful: Collect
         for region in map(_region, model.graph)
         if region and (not region.exits or any(value.name in harmful for value in region.values))
     ]
-    axes = {name: region.axis for region in regions for name in region.watched()}
+    axes = {name: region.axis for region in regions for name in (region.start, *region.watched())}
     if not axes:
         return proto
+    lows: dict[str, np.ndarray] = {}
     peaks: dict[str, np.ndarray] = {}
     for tensors in watch(proto, axes, batches):
         for name, values in tensors.items():
-            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(by_channel(values, axes[name])).max(1))
+            rows = by_channel(values, axes[name])
+            lows[name] = np.minimum(lows.get(name, 0), rows.min(1))
+            peaks[name] = np.maximum(peaks.get(name, 0), np.maximum(rows.max(1), -lows[name]))
     for region in regions:
         factors = _factors(region, [peaks[name] for name in region.watched()])
+        reach = max((_GATE_REACH.get(reader.op_type, 0) for reader, _ in region.exits), default=0)
+        if reach and target.runtime == "onnxruntime":
+            # Here the gate's input has 8 bits too, and its negative side grows with the factor.
+            depth = (-lows[region.start]).clip(1e-6, reach)
+            factors = np.minimum(factors, np.maximum(1, peaks[region.watched()[0]].max() / 2 / depth))
         if np.isfinite(factors).all():
             _rescale(region, factors)
     return pack(model)

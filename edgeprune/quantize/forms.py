@@ -17,7 +17,7 @@ from edgeprune.graph.lowering import lower
 from edgeprune.quantize import gates, half, products, qdq, stem, upsampling, widths
 from edgeprune.quantize.calibration import Batches, Statistics, collect
 from edgeprune.quantize.placement import candidates, place
-from edgeprune.quantize.ranges import METHODS, Range
+from edgeprune.quantize.ranges import Range
 from edgeprune.target import Target
 
 # A weakly typed engine gets FP16 from the builder, which learns from this what to leave in FP32.
@@ -40,9 +40,7 @@ def draft(model: onnx.ModelProto, target: Target, precision: str) -> onnx.ModelP
 
 def calibrate(model: onnx.ModelProto, target: Target, batches: Batches) -> dict[str, Range]:
     """A range for each tensor that INT8 needs one for. They also fit the model with fewer channels."""
-    return observe(prepare(model, target), target, batches()).ranges(
-        METHODS[0], target.runtime != "onnxruntime"
-    )
+    return observe(prepare(model, target), target, batches()).ranges("mse", target)
 
 
 def apply_ranges(model: onnx.ModelProto, target: Target, ranges: Mapping[str, Range]) -> onnx.ModelProto:

@@ -9,7 +9,7 @@ from edgeprune.graph.edit import add, attribute, constant, dims, only_reader, op
 from edgeprune.graph.tidy import batch_norm_terms
 
 # An 8-bit sigmoid is exactly 0 or 1 beyond this.
-_SIGMOID_REACH = 6.25
+SIGMOID_REACH = 6.25
 # Below this, x sigmoid(x) is within 0.003 of zero.
 _SILU_FLOOR = -8.0
 _SILU = onnx.parser.parse_function("""
@@ -59,7 +59,7 @@ def self_gate(value: ir.Value) -> list[ir.Node]:
 def limits(value: ir.Value) -> tuple[np.ndarray | float, float] | None:
     """The bounds beyond which the value makes no difference to its readers, so needs no room."""
     if (reader := only_reader(value)) and reader.op_type == "Sigmoid":
-        return -_SIGMOID_REACH, _SIGMOID_REACH
+        return -SIGMOID_REACH, SIGMOID_REACH
     if reader and reader.op_type == "QuickGelu":
         return _SILU_FLOOR, np.inf
     if not (chain := self_gate(value)) or chain[-1].op_type not in ("Sigmoid", "Clip"):
@@ -67,7 +67,7 @@ def limits(value: ir.Value) -> tuple[np.ndarray | float, float] | None:
     *before, gate = chain
     if gate.op_type == "Clip" and constant(gate, 1) != 0:
         return None
-    shut = -_SIGMOID_REACH if gate.op_type == "Sigmoid" else 0.0
+    shut = -SIGMOID_REACH if gate.op_type == "Sigmoid" else 0.0
     if not before:
         return shut, np.inf
     if before[0].op_type == "Add" and (shift := constant(before[0], 1)) is not None:

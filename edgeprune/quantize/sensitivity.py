@@ -8,42 +8,33 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from edgeprune.errors import InputError
 from edgeprune.graph import Arrays, Runner
 from edgeprune.graph.edit import add, dims, pack, redirect, unpack
 from edgeprune.graph.parity import relative_error
-from edgeprune.quantize.calibration import Batches, watch
+from edgeprune.quantize.calibration import Batches, pieces, watch
 from edgeprune.quantize.grids import Grid
 
 Key = TypeVar("Key", bound=Hashable)
 
-_SAMPLES = 64
+_SAMPLES, _FEWEST_SAMPLES = 64, 8
 _LARGEST_BYTES = 128 << 20
 
 
 class Judge:
     """The float model's answers on the first few samples, against which other forms are scored."""
 
-    def __init__(self, model: onnx.ModelProto, batches: Batches):
+    def __init__(self, model: onnx.ModelProto, batches: Batches, deadline: float):
         runner, held = Runner(model), 0
         step = runner.batch_size or 1
         self.samples: list[Arrays] = []
         self._answers: list[Arrays] = []
-        pieces = (
-            [array[start : start + step].copy() for array in batch]
-            for batch in batches()
-            for start in range(0, len(batch[0]), step)
-        )
-        for sample in pieces:
-            self.samples.append(sample)
+        for sample in pieces(batches(), step):
+            self.samples.append([array.copy() for array in sample])
             self._answers.append(runner(sample))
             held += sum(array.nbytes for array in (*sample, *self._answers[-1]))
-            if len(self.samples) * step >= _SAMPLES or held > _LARGEST_BYTES:
+            count, spent = len(self.samples) * step, held > _LARGEST_BYTES or time.monotonic() > deadline
+            if count >= _SAMPLES or (spent and count >= _FEWEST_SAMPLES):
                 break
-        if not self.samples:
-            raise InputError(
-                "There are no samples to calibrate on. Check that the data has training samples."
-            )
         # What an output has in common for all samples carries no information, so does not count as signal.
         self._offsets = [_offset(output) for output in _joined(self._answers)]
 
@@ -90,7 +81,7 @@ def _joined(results: list[Arrays]) -> list[np.ndarray]:
 
 def _offset(output: np.ndarray) -> np.ndarray | float:
     """Most of the mean: the rest keeps the error finite for an output that hardly varies."""
-    return 0.8 * output.mean(0) if len(output) >= 8 and np.isfinite(output).all() else 0.0
+    return 0.8 * output.mean(0) if len(output) >= _FEWEST_SAMPLES and np.isfinite(output).all() else 0.0
 
 
 def _with_noise_inputs(prepared: onnx.ModelProto, names: set[str]) -> tuple[dict[str, int], onnx.ModelProto]:

@@ -16,10 +16,12 @@ from edgeprune.quantize.calibration import Batches, Statistics
 from edgeprune.quantize.equalize import equalize
 from edgeprune.quantize.grids import Grid, grid, groups
 from edgeprune.quantize.placement import candidates, place
-from edgeprune.quantize.ranges import METHODS, Range, choose
+from edgeprune.quantize.ranges import METHODS, Range
 from edgeprune.quantize.sensitivity import Judge
 from edgeprune.target import Target
 
+# Within this share of the tolerated error, no more time is spent.
+_EASY = 0.6
 # A tensor is worth slowing the model for if it alone gives this share of the tolerated error.
 _HARMFUL = 0.2
 _RETUNED_TENSORS = 6
@@ -51,11 +53,11 @@ class Tuner:
         best = self._calibrated(model, pinned)
         # A further step takes about as long as the first did.
         self.deadline -= time.monotonic() - started
-        if self._wants_better(best, self.tolerance * 0.4):
-            best = min(best, self._equalized(best), key=lambda attempt: attempt.error)
+        if self._wants_better(best, self.tolerance * _EASY):
+            best = _best(best, self._equalized(best))
         if self._wants_better(best, self.tolerance):
             damage = self._damage(best)
-            best = min(best, self._retuned(best, damage), key=lambda attempt: attempt.error)
+            best = _best(best, self._retuned(best, damage))
             if self._wants_better(best, self.tolerance):
                 best = self._mixed(best, damage)
         return best
@@ -74,7 +76,7 @@ class Tuner:
         with progress.bar("Calibrating"):
             prepared = forms.prepare(model, self.target, pinned)
             statistics = forms.observe(prepared, self.target, self.batches(), self._part_of_time(0.25))
-            ranges = statistics.ranges(METHODS[0], self.target.runtime != "onnxruntime")
+            ranges = statistics.ranges("mse", self.target)
             return self._scored(Attempt(model, prepared, statistics, ranges, pinned, prepared))
 
     def _scored(self, draft: Attempt) -> Attempt:
@@ -94,15 +96,19 @@ class Tuner:
     def _equalized(self, attempt: Attempt) -> Attempt:
         damage = self._damage(attempt) if attempt.error > self.tolerance else {}
         harmful = {name for name, error in damage.items() if error > _HARMFUL * self.tolerance}
-        evened = equalize(forms.plain(attempt.source, self.target.opset), self.judge.samples, harmful)
-        return self._calibrated(evened, attempt.in_float)
+        plain = forms.plain(attempt.source, self.target.opset)
+        evened = self._calibrated(equalize(plain, self.target, self.judge.samples, harmful), attempt.in_float)
+        if not self._wants_better(evened, self.tolerance * _EASY):
+            return evened
+        # Long tails are common in hard models, and cutting them off may beat the least squared error.
+        return _best(
+            evened, self._scored(replace(evened, ranges=evened.statistics.ranges("percentile", self.target)))
+        )
 
     def _retuned(self, attempt: Attempt, damage: Mapping[str, float]) -> Attempt:
         """The worst tensors each take the range that does the outputs least harm."""
         spans = {
-            (name, method): choose(
-                attempt.statistics.histograms[name], method, self.target.runtime != "onnxruntime"
-            )
+            (name, method): attempt.statistics.range(name, method, self.target)
             for name in list(damage)[:_RETUNED_TENSORS]
             for method in METHODS
         }
@@ -128,6 +134,10 @@ class Tuner:
             if trial.error <= self.tolerance or trial.error < best.error > self.tolerance:
                 best = trial
         return best
+
+
+def _best(*attempts: Attempt) -> Attempt:
+    return min(attempts, key=lambda attempt: attempt.error)
 
 
 def _float_order(graph: ir.Graph, target: Target, damage: Mapping[str, float]) -> list[set[str]]:

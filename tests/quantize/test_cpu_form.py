@@ -42,7 +42,9 @@ def test_a_convolutional_net_is_quantized_and_transposed_only_at_its_ends(name, 
 def test_equalizing_and_preparing_keep_the_function(name):
     module, x = NETS[name](), pictures()
     model = forms.plain(exported(module, x), CPU.opset)
-    evened = equalize(model, [[x]], harmful={output for node in model.graph.node for output in node.output})
+    evened = equalize(
+        model, CPU, [[x]], harmful={output for node in model.graph.node for output in node.output}
+    )
     assert error(forms.prepare(evened, CPU), module, pictures(seed=1)) < 1e-5
 
 
