@@ -1,7 +1,7 @@
-"""The first convolution, reshaped for ONNX Runtime's quick integer kernel.
+"""The first convolution, and any very narrow one, reshaped for ONNX Runtime's quick integer kernel.
 
-That kernel needs input channels in fours, and pays for every kernel position of every output pixel. A
-strided convolution over 3 channels is an unstrided one over blocks of pixels, with fewer positions.
+That kernel needs input channels in fours and 16 output channels, and pays for every kernel position of
+every pixel. A strided convolution over 3 channels is an unstrided one over blocks, with fewer positions.
 """
 
 import numpy as np
@@ -11,23 +11,23 @@ from edgeprune.graph import layers
 from edgeprune.graph.edit import add, attribute, dims, follow, operand, set_attributes, set_input
 from edgeprune.quantize.upsampling import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 
-# With this few output channels the kernel waits on memory, so two pixels are computed as one.
-_NARROW = 16
+_FEWEST_OUTPUTS = 16
 
 
 def rewrite(layer: ir.Node) -> None:
     source, result = dims(operand(layer, 0)), dims(layer.outputs[0])
-    if layer.op_type != "Conv" or len(source) != 4 or not all(source[1:]) or source[1] % 4 == 0:
+    if layer.op_type != "Conv" or len(source) != 4 or len(result) != 4 or not all(source[1:]):
         return
     plain = attribute(layer, "group", 1) == 1 and set(attribute(layer, "dilations", [1])) == {1}
-    if not plain or attribute(layer, "auto_pad", "NOTSET") != "NOTSET" or source[1] > 4:
+    if not plain or attribute(layer, "auto_pad", "NOTSET") != "NOTSET":
         return
-    strides = attribute(layer, "strides", [1, 1])
-    if any(size % 2 for size in (*strides, *source[2:])):
-        _pad_channels(layer, -source[1] % 4)
-        return
-    _gather_blocks(layer, source, result)
-    if result[1] <= _NARROW and result[3] % 2 == 0:
+    first = source[1] < 4
+    if first and any(size % 2 for size in (*attribute(layer, "strides", [1, 1]), *source[2:])):
+        _pad_channels(layer, 4 - source[1])
+    elif first:
+        _gather_blocks(layer, source, result)
+    narrow = _FEWEST_OUTPUTS // 2 <= result[1] < _FEWEST_OUTPUTS or (first and result[1] == _FEWEST_OUTPUTS)
+    if narrow and result[1] % 4 == result[3] % 2 == 0 and dims(operand(layer, 1))[3] > 1:
         _pair_pixels(layer, result)
 
 
@@ -54,7 +54,8 @@ def _gather_blocks(layer: ir.Node, source: list[int], result: list[int]) -> None
 
 
 def _pair_pixels(layer: ir.Node, result: list[int]) -> None:
-    values, (down, across) = layers.weight(layer), attribute(layer, "strides")
+    """Compute two neighbouring pixels as one of twice the channels, for little more than the cost of one."""
+    values, (down, across) = layers.weight(layer), attribute(layer, "strides", [1, 1])
     paired = np.concatenate([np.pad(values, [(0, 0)] * 3 + [taps]) for taps in ((0, across), (across, 0))])
     set_input(layer, 2, np.tile(layers.bias(layer), 2))
     set_input(layer, 1, paired)

@@ -63,6 +63,14 @@ def test_any_stem_keeps_its_function_and_gets_channels_in_fours(seed):
     assert error(prepared, stem, x) < 1e-5
 
 
+def test_layers_of_8_channels_are_computed_as_16(tmp_path):
+    module, x = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 8), nn.ReLU(), conv(8, 16)), pictures()
+    model = compressed(module, x, CPU).model
+    assert [len(values) for values in stored(model).values() if values.ndim == 4] == [16] * 3
+    assert kernels(model, tmp_path)["Transpose"] == 2
+    assert error(model, module, x) < 0.05
+
+
 @pytest.mark.parametrize("size", [(16, 16), (14, 12), (18, 11)])
 def test_a_reduced_input_is_resized_by_products(size):
     module, x = nn.Sequential(nn.Upsample(size, mode="bilinear"), conv(3, 16, 3, 2)), pictures(2, size=20)
