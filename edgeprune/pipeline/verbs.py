@@ -13,6 +13,8 @@ from edgeprune.pipeline.clock import Clock
 from edgeprune.pipeline.folder import output_folder
 from edgeprune.recipe import Job, Keys, Source, Training, load_recipe
 from edgeprune.records import FILE_NAME, Report
+from edgeprune.report import page
+from edgeprune.report.build import build_page
 from edgeprune.target import check_precision, load_target
 from edgeprune.tasks import Score
 
@@ -40,6 +42,7 @@ def build(recipe: Keys = None, **options: Any) -> Report:
         report = Build(asked, subject, device, out, clock).run()
         report.folder = out.destination(report.passed)
         write_text(out.staged / FILE_NAME, report.model_dump_json(indent=1) + "\n")
+        write_text(out.staged / page.FILE_NAME, build_page(report))
         out.publish(report.passed)
     return report
 
@@ -69,5 +72,7 @@ def load(folder: str | os.PathLike[str]) -> "Network":
 
 
 def prepare(job: Job, new_head: bool = False) -> models.Subject:
+    # Read when torch loads. OpenMP's default spin makes training tens of times slower once a core is busy.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     settings = {key: getattr(job, key) for key in Source.model_fields}
     return models.prepare(**settings, new_head=new_head)

@@ -27,6 +27,10 @@ def verdict(report: Report) -> list[str]:
     return [f"{speed}; {accuracy}.", *(f"{_MARKS[check.passed]}: {check.detail}" for check in report.checks)]
 
 
+def cost_title(timed: bool) -> str:
+    return "Median latency, ms" if timed else "Multiply-accumulates, millions"
+
+
 def _row(stage: Stage) -> list[str]:
     latency, accuracy = stage.latency, stage.accuracy
     return [

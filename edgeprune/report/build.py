@@ -1,0 +1,56 @@
+"""A build's page."""
+
+from collections import defaultdict
+
+from edgeprune.harness.statistics import Estimate
+from edgeprune.records import Report, Stage, Trial
+from edgeprune.report import summary
+from edgeprune.report.charts import Plot, Point
+from edgeprune.report.page import render
+
+
+def build_page(report: Report) -> str:
+    frozen = defaultdict(list)
+    for layer in report.layers:
+        if layer.frozen:
+            frozen[layer.frozen].append(layer.name)
+    return render(
+        "build.html",
+        report=report,
+        verdict=summary.verdict(report),
+        stages=_stages(report),
+        frontier=_frontier(report.trials) if len(report.trials) > 1 else None,
+        frozen=frozen,
+    )
+
+
+def _stages(report: Report) -> Plot:
+    timed = all(stage.latency and stage.latency.basis == "measured" for stage in report.stages)
+
+    def point(stage: Stage) -> Point:
+        speed, score = stage.latency, stage.accuracy
+        cost = Estimate(value=stage.macs / 1e6)
+        if timed and speed:
+            cost = Estimate(value=speed.ms, low=speed.low_ms, high=speed.high_ms)
+        return Point(cost, Estimate(value=score.value, low=score.low, high=score.high))
+
+    series = {f"{stage.name}, {stage.precision.upper()}": [point(stage)] for stage in report.stages}
+    return Plot(summary.cost_title(timed), report.final.accuracy.metric, series)
+
+
+def _frontier(trials: list[Trial]) -> Plot:
+    timed = all(trial.latency_ms for trial in trials)
+    points = [
+        Point(
+            Estimate(value=(timed and trial.latency_ms) or trial.macs / 1e6),
+            Estimate(value=-trial.drop),
+            str(number),
+        )
+        for number, trial in enumerate(trials, 1)
+    ]
+    series = {"rounds, in order": points}
+    if chosen := [
+        point._replace(label="") for point, trial in zip(points, trials, strict=True) if trial.chosen
+    ]:
+        series["chosen"] = chosen
+    return Plot(summary.cost_title(timed), "Points against the dense model", series)
