@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from edgeprune.graph import Arrays
 from edgeprune.graph.edit import add, constant, follow, set_input, variables
-from edgeprune.graph.layers import is_layer
+from edgeprune.graph.layers import PRODUCTS
 from edgeprune.quantize.calibration import watch
 
 _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
@@ -35,7 +35,7 @@ def fragile(graph: ir.Graph, peak: Mapping[str, float]) -> set[str]:
     """The names of the nodes that need FP32: by what they do, or by the sizes that they were seen to meet."""
     trunk: set[ir.Node] = set()
     for node in reversed(graph):
-        if node.op_type in ("Conv", "Gemm", "MatMul") or trunk.intersection(node.successors()):
+        if node.op_type in PRODUCTS or trunk.intersection(node.successors()):
             trunk.add(node)
     found: set[ir.Node] = set()
     open_sums: set[ir.Value] = set()
@@ -92,7 +92,7 @@ def _has_unfit_constant(node: ir.Node) -> bool:
     for index in range(len(node.inputs)):
         if (values := constant(node, index)) is not None and values.dtype == np.float32:
             size = np.abs(values).max(initial=0, where=np.isfinite(values))
-            if size > _LARGEST or (0 < size < 1e-7 and not is_layer(node)):
+            if size > _LARGEST or (0 < size < 1e-7 and node.op_type not in PRODUCTS):
                 return True
     return False
 

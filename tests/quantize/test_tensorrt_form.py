@@ -19,6 +19,7 @@ from tests.graph.builders import (
     RTX,
     XAVIER,
     Wired,
+    answers,
     conv,
     exported,
     feeders,
@@ -152,3 +153,14 @@ def test_a_weakly_typed_file_lists_the_nodes_to_keep_in_fp32():
     kinds = [node.op_type for node in model.graph.node if node.name in forms.fp32_nodes(model)]
     assert kinds == ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Conv"]
     assert "Cast" not in ops(model)
+
+
+def test_int8_layers_whose_values_overflow_fp16_still_build_and_work():
+    module, x = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 16), nn.ReLU(), conv(16, 16)), pictures()
+    with torch.no_grad():
+        module[0].weight *= 30_000
+        module[2].weight /= 30_000
+    model = compressed(module, x, RTX).model
+    (output,) = onnx.reference.ReferenceEvaluator(model).run(None, {"input": x[:1]})
+    assert graph.check_parity("quantize", answers(module, x[:1]), [output], tolerance=0.15) > 0
+    assert engine_bytes(model) > 0
