@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from edgeprune.pipeline.demonstration import demo
     from edgeprune.pipeline.inspection import inspect
     from edgeprune.pipeline.verbs import build, load, train
+    from edgeprune.studies.verb import study
     from edgeprune.target import targets
 
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "pipeline.demonstration": ["demo"],
     "pipeline.inspection": ["inspect"],
     "pipeline.verbs": ["build", "load", "train"],
+    "studies.verb": ["study"],
     "target": ["targets"],
 }
 
@@ -37,6 +39,7 @@ __all__ = [
     "gate",
     "inspect",
     "load",
+    "study",
     "targets",
     "train",
 ]

@@ -14,7 +14,7 @@ from edgeprune.files import write_text
 MANIFEST = ".edgeprune.json"  # Lists what edgeprune put in the folder. Nothing else is ever replaced.
 MISSED = "missed-goal"
 _WORK = ".edgeprune-work"
-_RESULTS = ["model.onnx", "baseline.onnx", "model.engine", "pruned", "model", "bundle", "preprocess.json", "reference.npz", "reference.png", "report.json", "report.html"]
+_RESULTS = ["model.onnx", "baseline.onnx", "model.engine", "pruned", "model", "bundle", "preprocess.json", "reference.npz", "reference.png", "report.json", "report.html", "study.json", "study.md"]
 
 
 class OutputFolder:

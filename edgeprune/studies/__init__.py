@@ -1,0 +1,1 @@
+"""Experiments over the pipeline: several ways to compress one model, compared on the same samples."""

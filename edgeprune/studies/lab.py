@@ -1,0 +1,165 @@
+"""Makes, scores and measures the models of a study, with the build's own stages."""
+
+import hashlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from edgeprune import graph, harness, progress, tasks
+from edgeprune.data import Dataset
+from edgeprune.device import Device
+from edgeprune.errors import InputError
+from edgeprune.network import Network
+from edgeprune.pipeline.assessor import Assessor
+from edgeprune.pipeline.clock import Clock
+from edgeprune.pipeline.deployer import Deployer
+from edgeprune.pipeline.pruning import starting_point
+from edgeprune.prune.survey import Student, Survey
+from edgeprune.recipe import Recipe
+from edgeprune.search.coach import Coach
+from edgeprune.search.ratio import prune_to_ratio
+from edgeprune.search.schedule import Schedule
+from edgeprune.studies.design import Design
+from edgeprune.studies.pairing import mean_of
+from edgeprune.studies.results import Arm
+
+MEASURING_SECONDS = 1.5  # For each arm.
+
+Key = tuple[str, float]  # An arm's name and level.
+
+
+class Pruning(NamedTuple):
+    net: Network
+    cut: Student | None  # The same channels removed and nothing done about it. None for sparsity.
+
+
+class _FirstModel(NamedTuple):
+    path: Path
+    precision: str
+    macs: int
+    parameters: int
+
+
+class _WatchedCoach(Coach):
+    first: Survey | None = None
+
+    def survey(self, student: Student) -> Survey:
+        survey = super().survey(student)
+        self.first = self.first or survey
+        return survey
+
+
+class Lab:
+    def __init__(
+        self,
+        design: Design,
+        recipe: Recipe,
+        dense: Network,
+        dataset: Dataset,
+        device: Device,
+        scratch: Path,
+        clock: Clock,
+    ) -> None:
+        self.design, self.dense, self.dataset = design, dense, dataset
+        self.device, self.clock, self._scratch = device, clock, scratch
+        self.levels, self.notes = design.levels, list[str]()
+        self.scores: dict[Key, list[tasks.Score]] = defaultdict(list)  # By seed.
+        self._models: dict[Key, _FirstModel] = {}
+        self._known: dict[Path, tasks.Score] = {}
+        self.begin(recipe)
+        self.plain = self.export(starting_point(recipe, dense))
+        self.assessor = Assessor(device, dataset, self.plain, recipe.batch_size)
+        if design.samples:
+            self.assessor.val = dataset.val.sample(design.samples, 0)
+
+    def begin(self, recipe: Recipe) -> None:
+        """Start on a seed, which picks the samples for calibration, ranking and repair, and the training order."""
+        self.recipe, self.deployer = recipe, Deployer(self.device, self.dataset, recipe, self._scratch)
+
+    @contextmanager
+    def attempting(self, level: float) -> Iterator[None]:
+        """A level that cannot be had, such as a ratio too small to remove anything, does not cost the others."""
+        try:
+            yield
+        except InputError as error:
+            if self.levels == [level]:
+                raise
+            self.levels = [other for other in self.levels if other != level]
+            self.notes.append(f"{self.design.varies.capitalize()} {level:g} is left out. {error}")
+
+    def prune(self, dense: Network, level: float, precision: str, **changes: Any) -> Pruning:
+        """As a build with this recipe would, for that precision's alignment. Every call has the same budget."""
+        recipe = self.recipe.model_copy(update={self.design.varies: level, **changes})
+        epochs = recipe.epochs if recipe.time_budget else recipe.epochs or 0
+        schedule = Schedule(time.monotonic() + (recipe.time_budget or math.inf), epochs)
+        with self.clock.step("prune"):
+            alignment = self.device.target.alignment[precision]
+            coach = _WatchedCoach(starting_point(recipe, dense), self.dataset, recipe, alignment)
+            net, survey = prune_to_ratio(coach, schedule)[-1].net, coach.first
+            return Pruning(net, survey and survey.cut(survey.at_ratio(level, recipe.scope), compensate=False))
+
+    def export(self, net: Network) -> onnx.ModelProto:
+        with self.clock.step("export"):
+            return self.deployer.to_onnx(net)
+
+    def record(
+        self,
+        name: str,
+        level: float,
+        plain: onnx.ModelProto,
+        deployed: onnx.ModelProto | None = None,
+        precision: str = "fp32",
+    ) -> None:
+        """Score this seed's model of an arm. One that no seed changes is scored only once."""
+        model, key = deployed or plain, (name, level)
+        path = self._scratch / f"{hashlib.sha256(model.SerializeToString()).hexdigest()}.onnx"
+        if key not in self._models:
+            self._models[key] = _FirstModel(path, precision, *graph.count(plain))
+        with self.clock.step("score"):
+            if not path.exists():
+                self.deployer.save(model, path)
+            if path not in self._known:
+                self._known[path] = self.assessor.version(path, precision, plain).score
+        if all(path != first.path for first in self._models.values()):
+            path.unlink()
+        self.scores[key].append(score := self._known[path])
+        at = f" at {level:g}" if level else ""
+        progress.say(f"Seed {self.recipe.seed}, {name}{at}: {score.value:.1f} {score.metric}.")
+
+    def points(self, key: Key) -> np.ndarray:
+        """An arm's scores as [seeds, samples]."""
+        return np.array([score.per_sample for score in self.scores[key]], float)
+
+    def arms(self, timed: bool) -> list[Arm]:
+        models = {key: model for key, model in self._models.items() if key[1] in (0, *self.levels)}
+        paths, measured = {model.path.name: model.path for model in models.values()}, {}
+        if timed and self.device.can_run:
+            with self.clock.step("measure"):
+                seconds = MEASURING_SECONDS * len(paths)
+                measured = harness.measure(
+                    paths, self.device, seconds=seconds, batch_size=self.recipe.batch_size
+                )
+        return [self._arm(key, model, measured.get(model.path.name)) for key, model in models.items()]
+
+    def _arm(self, key: Key, model: _FirstModel, measured: harness.Measurement | None) -> Arm:
+        accuracy = {end: float(np.clip(value, 0, 100)) for end, value in mean_of(self.points(key))}
+        return Arm(
+            name=key[0],
+            level=key[1],
+            precision=model.precision,
+            accuracy=harness.Estimate(**accuracy),
+            by_seed=[score.value for score in self.scores[key]],
+            simulated=not self.device.can_run and model.precision != "fp32",
+            latency_ms=measured and measured.latency.p50,
+            memory_bytes=measured and measured.memory_bytes,
+            size_bytes=model.path.stat().st_size,
+            macs=model.macs,
+            parameters=model.parameters,
+        )

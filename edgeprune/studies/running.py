@@ -1,0 +1,84 @@
+"""A study, top to bottom: check, run every seed, measure, conclude."""
+
+import shlex
+from pathlib import Path
+
+from edgeprune import models, progress, quantize
+from edgeprune.device import Device
+from edgeprune.errors import InputError
+from edgeprune.network import Network
+from edgeprune.pipeline import describe, pruning
+from edgeprune.pipeline.clock import Clock
+from edgeprune.recipe import Recipe
+from edgeprune.recover.hardware import reuse_freed_memory
+from edgeprune.studies import sweeps
+from edgeprune.studies.design import Design
+from edgeprune.studies.findings import Findings
+from edgeprune.studies.lab import Lab
+from edgeprune.studies.lottery import lottery
+from edgeprune.studies.order import order
+from edgeprune.studies.results import DENSE, Study
+
+_ONE_SEED = {
+    "order": order,
+    "ratios": sweeps.ratios,
+    "scope": sweeps.scope,
+    "criteria": sweeps.criteria,
+    "lottery": lottery,
+}
+_UNTIMED = ("criteria", "lottery")  # They ask about accuracy alone.
+
+
+def run(
+    design: Design, recipe: Recipe, subject: models.Subject, device: Device, scratch: Path, clock: Clock
+) -> Study:
+    reuse_freed_memory()
+    lab = _checked_lab(design, recipe, subject, device, scratch, clock)
+    for seed in range(recipe.seed, recipe.seed + design.seeds):
+        lab.begin(recipe.model_copy(update={"seed": seed}))
+        _ONE_SEED[design.kind](lab)
+    arms = lab.arms(timed=design.kind not in _UNTIMED)
+    findings, score = Findings(design, arms, lab.points), lab.scores[DENSE, 0][0]
+    notes = [*subject.notes, *device.notes, *subject.dataset.notes, *lab.deployer.notes, *lab.notes]
+    return Study(
+        design=design,
+        target=device.target.name,
+        metric=score.metric,
+        samples=score.count,
+        findings=findings.sentences,
+        arms=arms,
+        contrasts=findings.contrasts,
+        recipe=describe.settings(recipe),
+        command=_command(design, recipe),
+        seconds={**clock.seconds, "total": clock.elapsed},
+        device=device.state().model_dump() if device.can_run else {},
+        versions=describe.versions(),
+        notes=list(dict.fromkeys(notes)),
+    )
+
+
+def _checked_lab(
+    design: Design, recipe: Recipe, subject: models.Subject, device: Device, scratch: Path, clock: Clock
+) -> Lab:
+    if not isinstance(subject.model, Network):
+        raise InputError("A study prunes, and an ONNX file cannot be pruned. Give --model its PyTorch form.")
+    if design.kind == "lottery" and not subject.dataset.train.labelled:
+        raise InputError(
+            "The lottery study trains from scratch, which needs labels. Give --data that has them."
+        )
+    pruning.check_request(recipe, subject.model, device.target)
+    for note in (*subject.notes, *device.notes, *subject.dataset.notes):
+        progress.say(note)
+    lab = Lab(design, recipe, subject.model, subject.dataset, device, scratch, clock)
+    quantize.check_keep_float(lab.plain, recipe.keep_float)
+    if design.kind != "lottery":
+        lab.assessor.check_baseline()
+    return lab
+
+
+def _command(design: Design, recipe: Recipe) -> str:
+    words = ["edgeprune", "study", design.kind, *shlex.split(describe.command(recipe))[2:]]
+    own = design.model_dump(exclude_defaults=True, exclude={"kind"})
+    for key, value in (own | {design.varies: ",".join(map(str, design.levels))}).items():
+        words += [f"--{key}", str(value)]
+    return shlex.join(words)

@@ -1,0 +1,42 @@
+"""`study`. Quick refusals come first: torch is imported only once they have passed."""
+
+from typing import Any
+
+from edgeprune.device import connect
+from edgeprune.errors import InputError
+from edgeprune.files import write_text
+from edgeprune.pipeline.clock import Clock
+from edgeprune.pipeline.folder import output_folder
+from edgeprune.pipeline.verbs import prepare
+from edgeprune.recipe import Keys
+from edgeprune.report import page
+from edgeprune.studies.design import load_study
+from edgeprune.studies.results import Study
+from edgeprune.studies.wording import markdown, study_page
+from edgeprune.target import check_precision, load_target
+
+
+def study(kind: str, recipe: Keys = None, **options: Any) -> Study:
+    """Run "order", "ratios", "scope", "criteria" or "lottery". The options are those of the command."""
+    clock = Clock()
+    design, asked = load_study(kind, recipe, options)
+    target = load_target(asked.target)
+    if (asked.out.expanduser() / "preprocess.json").exists():
+        raise InputError(f"{asked.out} holds a model, which the study would replace. Give another --out.")
+    with (
+        output_folder(asked.out, (asked.model, asked.weights, asked.data)) as out,
+        connect(target, asked.host) as device,
+    ):
+        if kind == "order" and "int8" not in device.target.precisions:
+            raise InputError(f"{device.target.name} does not run INT8, so there is no order to study on it.")
+        check_precision(device.target, asked.precision)
+        with clock.step("load"):
+            subject = prepare(asked, new_head=kind == "lottery")
+            from edgeprune.studies.running import run
+        found = run(design, asked, subject, device, out.scratch, clock)
+        found.folder = out.path
+        write_text(out.staged / "study.json", found.model_dump_json(indent=1) + "\n")
+        write_text(out.staged / "study.md", markdown(found))
+        write_text(out.staged / page.FILE_NAME, study_page(found))
+        out.publish()
+    return found
