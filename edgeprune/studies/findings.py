@@ -68,6 +68,8 @@ class Findings:
             return f"It has {ours.macs / max(theirs.macs, 1):.0%} of the multiply-accumulates."
         lows, highs = zip(ends(ours.latency_ms), ends(theirs.latency_ms), strict=True)
         times = f"{with_interval(ours.latency_ms, 'ms')} against {with_interval(theirs.latency_ms, 'ms')}"
+        if ours.macs == theirs.macs:
+            return f"They do the same work, in {times}."
         if max(lows) <= min(highs):
             return f"The latencies overlap: {times}."
         return f"It runs at {theirs.latency_ms.value / ours.latency_ms.value:.2f}x the speed: {times}."

@@ -103,7 +103,8 @@ class Lab:
             alignment = self.device.target.alignment[precision]
             coach = _WatchedCoach(starting_point(recipe, dense), self.dataset, recipe, alignment)
             net, survey = prune_to_ratio(coach, schedule)[-1].net, coach.first
-            return Pruning(net, survey and survey.cut(survey.at_ratio(level, recipe.scope), compensate=False))
+            cut = survey.cut(survey.at_ratio(level, recipe.scope), compensate=False) if survey else None
+        return Pruning(net, cut)
 
     def export(self, net: Network) -> onnx.ModelProto:
         with self.clock.step("export"):
@@ -157,8 +158,8 @@ class Lab:
             accuracy=harness.Estimate(**accuracy),
             by_seed=[score.value for score in self.scores[key]],
             simulated=not self.device.can_run and model.precision != "fp32",
-            latency_ms=measured and measured.latency.p50,
-            memory_bytes=measured and measured.memory_bytes,
+            latency_ms=measured.latency.p50 if measured else None,
+            memory_bytes=measured.memory_bytes if measured else None,
             size_bytes=model.path.stat().st_size,
             macs=model.macs,
             parameters=model.parameters,

@@ -1,7 +1,5 @@
 """Prune then quantize, or the reverse. Both orders get the same widths, samples, recovery and quantizer."""
 
-from collections.abc import Mapping
-
 import onnx
 import torch
 
@@ -17,22 +15,33 @@ from edgeprune.target import Target
 
 def order(lab: Lab) -> None:
     lab.record(DENSE, 0, lab.plain)
-    dense_ranges = _quantize(lab, QUANTIZED, 0, lab.plain)
+    dense_ranges = _calibrate(lab, lab.plain)
+    _record(lab, QUANTIZED, 0, lab.plain, dense_ranges)
     rounded = with_rounded_weights(lab.dense, lab.device.target)
     for level in lab.levels:
         with lab.attempting(level):
             first, second = (lab.prune(net, level, "int8") for net in (lab.dense, rounded))
             plain = lab.export(first.net)
             lab.record(PRUNED, level, plain)
-            _quantize(lab, PRUNE_FIRST, level, plain)
-            plain = lab.export(second.net)
-            _quantize(lab, FROZEN, level, plain, dense_ranges)
-            _quantize(lab, RECALIBRATED, level, plain)
+            _record(lab, PRUNE_FIRST, level, plain, _calibrate(lab, plain))
+            _record_quantized_first(lab, level, lab.export(second.net), dense_ranges)
             if first.cut and second.cut:
                 lab.notes.append(
-                    f"At ratio {level:g}, seed {lab.recipe.seed}, the two orders removed "
-                    f"{_overlap(first.cut, second.cut):.0%} the same channels."
+                    f"At ratio {level:g} and seed {lab.recipe.seed}, the two orders have "
+                    f"{_overlap(first.cut, second.cut):.0%} of their removed channels in common."
                 )
+
+
+def _record_quantized_first(lab: Lab, level: float, plain: onnx.ModelProto, frozen: dict[str, Range]) -> None:
+    fresh = _calibrate(lab, plain)
+    # A narrow layer, or one that the repair gave a bias, is laid out differently for the integer kernels.
+    if new := fresh.keys() - frozen.keys():
+        lab.notes.append(
+            f"At {lab.design.varies} {level:g}, {len(new)} of {len(fresh)} quantized tensors are not in the "
+            "dense model's graph, so they have no scale to freeze and are calibrated."
+        )
+    _record(lab, FROZEN, level, plain, fresh | frozen)
+    _record(lab, RECALIBRATED, level, plain, fresh)
 
 
 @torch.no_grad()
@@ -49,15 +58,14 @@ def with_rounded_weights(net: Network, target: Target) -> Network:
     return net
 
 
-def _quantize(
-    lab: Lab, name: str, level: float, plain: onnx.ModelProto, ranges: Mapping[str, Range] | None = None
-) -> Mapping[str, Range]:
-    """With no tuning, which would treat each arm differently. Returns the activation ranges."""
+def _calibrate(lab: Lab, plain: onnx.ModelProto) -> dict[str, Range]:
     with lab.clock.step("quantize"):
-        ranges = ranges or quantize.calibrate(plain, lab.device.target, lab.deployer.batches)
-        model = quantize.apply_ranges(plain, lab.device.target, ranges)
-    lab.record(name, level, plain, model, "int8")
-    return ranges
+        return quantize.calibrate(plain, lab.device.target, lab.deployer.batches)
+
+
+def _record(lab: Lab, name: str, level: float, plain: onnx.ModelProto, ranges: dict[str, Range]) -> None:
+    """In INT8 with no tuning, which would treat each arm differently."""
+    lab.record(name, level, plain, quantize.apply_ranges(plain, lab.device.target, ranges), "int8")
 
 
 def _overlap(first: Student, second: Student) -> float:

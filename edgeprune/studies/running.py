@@ -26,7 +26,6 @@ _ONE_SEED = {
     "criteria": sweeps.criteria,
     "lottery": lottery,
 }
-_UNTIMED = ("criteria", "lottery")  # They ask about accuracy alone.
 
 
 def run(
@@ -37,7 +36,8 @@ def run(
     for seed in range(recipe.seed, recipe.seed + design.seeds):
         lab.begin(recipe.model_copy(update={"seed": seed}))
         _ONE_SEED[design.kind](lab)
-    arms = lab.arms(timed=design.kind not in _UNTIMED)
+    # Zeroed weights give no speed, and the criteria ask about accuracy alone.
+    arms = lab.arms(timed=design.varies == "ratio" and design.kind != "criteria")
     findings, score = Findings(design, arms, lab.points), lab.scores[DENSE, 0][0]
     notes = [*subject.notes, *device.notes, *subject.dataset.notes, *lab.deployer.notes, *lab.notes]
     return Study(

@@ -44,8 +44,13 @@ def tables(study: Study) -> list[Table]:
     if study.design.kind == "criteria":
         before = {(row["Arm"], row[level]): row[study.metric] for row in rows}
         rows = [
-            {"Arm": "", level: "", "Before recovery": before.get((row["Arm"] + UNRECOVERED, row[level]), "")}
-            | row
+            {
+                "Criterion": row["Arm"],
+                level: row[level],
+                f"{study.metric} before recovery": before.get((row["Arm"] + UNRECOVERED, row[level]), ""),
+                f"{study.metric} after": row[study.metric],
+                "MMACs": row["MMACs"],
+            }
             for row in rows
             if not row["Arm"].endswith(UNRECOVERED)
         ]

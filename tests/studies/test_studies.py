@@ -38,9 +38,9 @@ def tensors(model):
 
 
 def activation_scales(model):
-    return [
+    return {
         float(tensors(model)[node.input[1]]) for node in model.graph.node if node.op_type == "QuantizeLinear"
-    ]
+    }
 
 
 def test_order_compares_six_arms_at_equal_widths(options, recorded):
@@ -64,6 +64,15 @@ def test_order_compares_six_arms_at_equal_widths(options, recorded):
     assert saved["format"] == 1
     assert Study.model_validate(saved).arms == found.arms
     assert found.findings[0] in (found.folder / "study.md").read_text()
+
+
+def test_order_copes_with_a_graph_that_the_repair_changes(options, digits):
+    """The repair gives the second layer a bias, and that changes which tensors are quantized."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 10, bias=False))
+    found = edgeprune.study("order", **options | {"model": net, "data": digits[0][0]}, ratio=0.5)
+    assert any("no scale to freeze" in note for note in found.notes)
+    assert found.arms[-2].accuracy.value == pytest.approx(found.arms[-1].accuracy.value, abs=5)
 
 
 @pytest.mark.parametrize("target", ["cpu", "jetson-orin-nx"])
