@@ -6,9 +6,14 @@ from fnmatch import fnmatchcase
 from edgeprune.errors import InputError, suggestion
 
 
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob pattern matches the layer, or a module around it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
 def matching(pattern: str, names: Sequence[str]) -> set[str]:
-    """The layers that a glob pattern matches, or whose parent module it does. None at all is an error."""
-    found = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+    """The names that the pattern matches. None at all is an error."""
+    found = {name for name in names if matches(name, pattern)}
     if not found:
         raise InputError(
             f"'{pattern}' matches no layer.{suggestion(pattern, names)} "

@@ -5,7 +5,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from edgeprune.errors import InputError
 from edgeprune.files import read_toml, validated
@@ -53,6 +61,12 @@ def _caps(value: Any) -> Any:
     return dict(item.rsplit("=", 1) for item in _names(value))
 
 
+def _sparsity(value: Any) -> Any:
+    if value != "2:4" and not re.fullmatch(r"0|0?\.\d+", str(value)):
+        raise ValueError("give a share such as 0.5, or 2:4")
+    return value
+
+
 def _text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -80,6 +94,13 @@ class Source(BaseModel):
     ignore_index: int | None = None
     allow_pickle: bool = False
     seed: int = Field(0, ge=0, lt=2**32)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _switch_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("give a value, not true or false")
+        return value
 
 
 class Job(Source):
@@ -124,7 +145,7 @@ class Recipe(Job):
     repair: Literal["refit", "bn", "none"] = "refit"
     distill_weight: float = Field(0.4, ge=0, le=1)
     temperature: float = Field(2, gt=0)
-    sparsity: Literal["2:4"] | Share | None = None
+    sparsity: Annotated[Literal["2:4"] | float, BeforeValidator(_sparsity)] | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> "Recipe":

@@ -53,6 +53,7 @@ class Layer(BaseModel):
     width_after: int  # 0 for a layer of a dropped block.
     inputs_before: int
     inputs_after: int
+    rank: int | None = None  # The width between its two factors, if it was split.
     sparsity: float  # The share of weights that are zero.
     frozen: str | None  # Why its outputs could not be pruned.
 

@@ -20,6 +20,10 @@ _FOLDER = _PACKAGE / "targets" if (_PACKAGE / "targets").is_dir() else _PACKAGE.
 # TensorRT-RTX has version numbers of its own, and the parser and typing rules of this release.
 _RTX_RELEASE = (11, 0)
 
+# A weakly typed FP16 model is an FP32 graph. Its metadata says so, and lists the nodes that would overflow.
+PRECISION_KEY = "edgeprune.precision"
+FP32_NODES_KEY = "edgeprune.fp32_nodes"
+
 
 class Target(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")

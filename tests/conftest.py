@@ -3,6 +3,36 @@ import os
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail a test that skips, unless it needs a GPU.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+    return report
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     os.environ["EDGEPRUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def trained():
+    from tests.nets import trained_classifier
+
+    return trained_classifier()
+
+
+@pytest.fixture(scope="session")
+def stripes_file(tmp_path_factory):
+    import numpy as np
+
+    from tests.nets import stripes
+
+    path = tmp_path_factory.mktemp("data") / "stripes.npz"
+    np.savez(path, **dict(zip("xy", stripes(1000), strict=True)))
+    return path

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from edgeprune.cli import bench, build, demo, doctor, gate, inspect, study, targets, train
+from edgeprune.cli import bench, build, cache, demo, doctor, gate, inspect, study, targets, train
 from edgeprune.errors import EdgepruneError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _module in (build, train, inspect, bench, gate, study, targets, doctor, demo):
+for _module in (build, train, inspect, bench, gate, study, targets, doctor, cache, demo):
     app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 

@@ -37,15 +37,16 @@ class Layout:
         return sizes.pop() if len(sizes) == 1 else None
 
     def digest(self) -> str:
-        """Of every file's name and size, and the bytes of 64. A copy of the data has the same digest."""
+        """Of every file's path, size and time of change."""
         digest = hashlib.sha256()
         for part in self.parts:
-            paths = part.paths + (part.masks or [])
             digest.update(b"|" if part.classes is None else part.classes.tobytes())
-            for n, path in enumerate(paths):
+            for path in part.paths + (part.masks or []):
                 with contextlib.suppress(OSError):
-                    digest.update(os.fsencode(f"{os.path.basename(path)}/{os.path.getsize(path)}/"))
-                    digest.update(b"" if n % (len(paths) // 64 + 1) else Path(path).read_bytes())
+                    status = os.stat(path)
+                    digest.update(
+                        os.fsencode(f"{os.path.abspath(path)}/{status.st_size}/{status.st_ctime_ns}/")
+                    )
         return digest.hexdigest()
 
 

@@ -6,14 +6,10 @@ from typing import TYPE_CHECKING
 
 from edgeprune.agent.wire import Json
 from edgeprune.errors import InputError
-from edgeprune.target import Target
+from edgeprune.target import FP32_NODES_KEY, PRECISION_KEY, Target
 
 if TYPE_CHECKING:
     import onnx
-
-# A weakly typed FP16 model is an FP32 graph. Its metadata says so, and lists the nodes that would overflow.
-PRECISION_KEY = "edgeprune.precision"
-FP32_NODES_KEY = "edgeprune.fp32_nodes"
 
 
 def run_settings(target: Target) -> Json:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -39,7 +40,9 @@ class Runner:
         if step is None or step == total:
             return self.run(inputs)
         starts = range(0, total, step)
-        results = (self.run([self.fill(array[start : start + step]) for array in inputs]) for start in starts)
+        chunks = ([self.fill(array[start : start + step]) for array in inputs] for start in starts)
+        with ThreadPoolExecutor(2) as pool:  # One small call cannot keep all of its threads busy.
+            results = list(pool.map(self.run, chunks))
         outputs = [np.concatenate(parts) for parts in zip(*results, strict=True)]
         return [output[:total] if len(output) == len(starts) * step else output for output in outputs]
 

@@ -18,6 +18,7 @@ from edgeprune.network.core import (
     store,
     tensor_of,
 )
+from edgeprune.network.layers import CONVS
 
 aten = torch.ops.aten
 
@@ -87,6 +88,12 @@ def _unify(node: fx.Node, batch: int) -> None:
         if following and (len(following) == 1 or batch == 1) and not is_stored(args[0]):
             shape[following[0]] = -1
         node.target, node.args = aten.reshape.default, (args[0], shape)
+    elif name == "expand_as":
+        node.target, node.args = aten.expand.default, (args[0], list(shape_of(node)))
+    elif name == "narrow" and args[2] >= 0:
+        node.target, node.args = aten.slice.Tensor, (*args[:3], args[2] + args[3], 1)
+    elif name in CONVS and isinstance(args[4], str):
+        _spell_out_padding(node)
     elif name in FILLS:
         # These read only the type of their first argument, so they are constants.
         value = args[2] if name == "new_full" else FILLS[name]
@@ -100,6 +107,21 @@ def _unify(node: fx.Node, batch: int) -> None:
         for item in list(node.users):
             node.meta = node.meta or item.meta
             item.replace_all_uses_with(node)
+
+
+def _spell_out_padding(node: fx.Node) -> None:
+    source, weight, _, _, mode, dilations, _ = args_of(node)
+    kernel = shape_of(weight)[2:]
+    dilations = list(dilations) * (len(kernel) // len(dilations))
+    totals = [
+        (size - 1) * dilation * (mode == "same") for size, dilation in zip(kernel, dilations, strict=True)
+    ]
+    if any(total % 2 for total in totals):  # An even kernel is padded by one more at the far end.
+        extra = [amount for total in reversed(totals) for amount in (0, total % 2)]
+        with node.graph.inserting_before(node):
+            node.update_arg(0, node.graph.call_function(aten.pad.default, (source, extra, "constant", None)))
+    node.update_arg(4, [total // 2 for total in totals])
+    node.target = getattr(aten, op_name(node)).default
 
 
 def _fold_constants(net: Network, batch: int) -> None:

@@ -117,7 +117,7 @@ def _unlift(program: ExportedProgram) -> Network:
 
 def _check_agreement(module: nn.Module, net: Network, example: tuple[Tensor, ...]) -> None:
     """A batch of two through the network must equal each sample through the module."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(MARKER_BATCH)
     other = tuple(torch.randn(x.shape, generator=generator) if x.is_floating_point() else x for x in example)
     with torch.no_grad():
         together = flatten(net(*map(torch.cat, zip(example, other, strict=True))))

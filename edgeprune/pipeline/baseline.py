@@ -1,25 +1,25 @@
 """Trains a baseline on labels alone."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from edgeprune import models, network, progress, tasks
-from edgeprune.data import write_preprocess
+from edgeprune.data import Split, write_preprocess
 from edgeprune.errors import InputError
 from edgeprune.network import Network
 from edgeprune.pipeline.clock import Clock
 from edgeprune.recipe import Training
 from edgeprune.recover.hardware import batch_size_for, reuse_freed_memory, runner
 from edgeprune.recover.objective import Lesson
+from edgeprune.recover.rate import best_rate
 from edgeprune.recover.training import Length, fit
 from edgeprune.recover.views import Views
 from edgeprune.tasks.losses import label_loss
 
 DEFAULT_EPOCHS = 10
-RATES = (0.004, 0.016, 0.064)  # From one that spares pretrained weights to one that suits random ones.
-TRIAL_STEPS, TRIAL_SHARE = 60, 0.05
 
 
 def train_baseline(job: Training, subject: models.Subject, folder: Path, clock: Clock) -> tasks.Score:
@@ -42,7 +42,8 @@ def train_baseline(job: Training, subject: models.Subject, folder: Path, clock: 
         )
 
     if min(left()) > 0:
-        rate = _best_rate(net, lesson, left(), job.seed)
+        judged = dataset.train.sample(8 * lesson.batch_size, job.seed)
+        rate = best_rate(net, lesson, left(), partial(_loss_on, judged, lesson), job.seed)
         net = fit(net, lesson, left(), rate, job.seed)
     network.save(net, folder / "model")
     with torch.no_grad():
@@ -54,18 +55,9 @@ def train_baseline(job: Training, subject: models.Subject, folder: Path, clock: 
     return tasks.evaluate(runner(net), dataset.val, dataset.task)
 
 
-def _best_rate(net: Network, lesson: Lesson, length: Length, seed: int) -> float:
-    """A short training at each rate, scored on other samples of the training data."""
-    rest, judged = lesson.split.partition(min(len(lesson.split) // 4 + 1, 8 * lesson.batch_size), seed)
-    sample = rest.sample(TRIAL_STEPS * lesson.batch_size, seed) if len(rest) > 1 else judged
-    trial = Length(length.seconds * TRIAL_SHARE, 1)
-
-    def loss(rate: float) -> float:
-        run = runner(fit(net, lesson._replace(split=sample), trial, rate, seed))
-        pairs = (
-            (list(map(torch.tensor, run(inputs))), torch.tensor(labels))
-            for inputs, labels in judged.batches(lesson.batch_size)
-        )
-        return sum(float(label_loss(lesson.task, *pair).nan_to_num(math.inf)) for pair in pairs)
-
-    return min(RATES, key=loss)
+def _loss_on(split: Split, lesson: Lesson, net: Network) -> float:
+    run, total = runner(net), 0.0
+    for inputs, labels in split.batches(lesson.batch_size):
+        loss = label_loss(lesson.task, list(map(torch.tensor, run(inputs))), torch.tensor(labels))
+        total += float(loss.nan_to_num(math.inf))
+    return total

@@ -10,15 +10,14 @@ from edgeprune import graph, models, network, progress, quantize
 from edgeprune.data import write_preprocess
 from edgeprune.device import Device, write_bundle
 from edgeprune.network import Network
-from edgeprune.network.layers import total_macs
-from edgeprune.pipeline import budget, describe, pruning, verdict
+from edgeprune.pipeline import budget, describe, keeping, pruning, verdict
 from edgeprune.pipeline.assessor import Assessor, Version
 from edgeprune.pipeline.clock import Clock
 from edgeprune.pipeline.deployer import Deployer
 from edgeprune.pipeline.folder import OutputFolder
 from edgeprune.prune.resolution import working_size
 from edgeprune.recipe import Recipe
-from edgeprune.records import Report, Speed, Stage, StageName, Trial
+from edgeprune.records import Report, Speed, Stage, StageName
 from edgeprune.recover.hardware import reuse_freed_memory
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.schedule import Schedule
@@ -36,7 +35,8 @@ class Build:
         self.deployer = Deployer(device, self.dataset, recipe, out.scratch)
         self.notes = [*subject.notes, *device.notes]
         self.versions: dict[StageName, Version] = {}
-        self.found = pruning.Pruned([], None)
+        self.pruned = keeping.Pruned(None, [])
+        self.kept_at: Path | None = None
         self.seconds = recipe.time_budget
 
     def run(self) -> Report:
@@ -46,13 +46,10 @@ class Build:
         compressed = quantized = self._baseline()
         if isinstance(self.dense, Network) and pruning.prunes(self.recipe, self.dense):
             with self.clock.step("prune and fine-tune"):
-                score = self.versions["baseline"].score
-                self.found = pruning.prune(
-                    self.dense, self.dataset, self.deployer, quantized, score, self._schedule()
-                )
-        if self.found.chosen:
+                self.pruned = self._prune(self.dense, quantized)
+        if self.pruned.net:
             with self.clock.step("export"):
-                plain = self.deployer.to_onnx(self.found.chosen.net)
+                plain = self.deployer.to_onnx(self.pruned.net)
             self._score("pruned", self.deployer.save(plain), "fp32", plain)
             compressed = self._quantize("final", plain)
         else:
@@ -63,11 +60,15 @@ class Build:
             )
         if self._gains_nothing(stages):
             self.notes.append("No pruned model was faster within the goal, so this one is only quantized.")
-            self.found, compressed = self.found._replace(chosen=None), quantized
+            trials = [trial.model_copy(update={"chosen": False}) for trial in self.pruned.trials]
+            self.pruned, compressed = keeping.Pruned(None, trials), quantized
             stages = [*stages[:2], stages[1].model_copy(update={"name": "final"})]
         self._estimate(stages)
         self._write(compressed)
-        return self._report(stages, compressed)
+        report = self._report(stages, compressed)
+        if self.kept_at and not report.passed:  # A busy machine may be to blame, so a rerun starts afresh.
+            keeping.forget(self.kept_at)
+        return report
 
     def _choose_budget(self) -> None:
         unbounded = self.seconds is None and self.recipe.epochs is None
@@ -96,6 +97,22 @@ class Build:
         self.versions = dict(reversed(self.versions.items()))
         return quantized
 
+    def _prune(self, dense: Network, quantized: quantize.Compressed) -> keeping.Pruned:
+        self.kept_at = keeping.place(dense, self.dataset, self.recipe, self.device, quantized.precision)
+        if pruned := keeping.recall(self.kept_at):
+            self.notes.append(
+                "The pruned model is from an earlier run; `edgeprune cache --clear` forgets it."
+            )
+            return pruned
+        unseen = self.versions["baseline"].score
+        attempts, chosen = pruning.prune(
+            dense, self.dataset, self.deployer, quantized, unseen, self._schedule()
+        )
+        trials = [describe.trial(attempt, attempt is chosen, self.clock.started) for attempt in attempts]
+        pruned = keeping.Pruned(chosen.net if chosen else None, trials)
+        keeping.keep(self.kept_at, pruned)
+        return pruned
+
     def _quantize(self, name: StageName, plain: onnx.ModelProto) -> quantize.Compressed:
         with self.clock.step("quantize"):
             compressed = self.deployer.compress(plain, self._share(budget.QUANTIZING_SHARE))
@@ -116,22 +133,14 @@ class Build:
         """Pruning gets all but what the later stages will need, going by what they took for the dense model."""
         if self.seconds is None:
             return Schedule(epochs=self.recipe.epochs)
-        spent = self.clock.seconds
-        smaller = 1 - (self.recipe.ratio or 0) if not self.recipe.searches else 0.6
-        later = (
-            spent["export"]
-            + 1.2 * spent["quantize"]
-            + smaller * spent["score"]
-            + budget.MEASURING_SECONDS
-            + 4
-        )
+        later = budget.finishing_seconds(self.clock.seconds, self.recipe)
         return Schedule(self.clock.started + 0.99 * self.seconds - later, self.recipe.epochs)
 
     def _gains_nothing(self, stages: list[Stage]) -> bool:
-        if not (self.recipe.searches and self.found.attempts):
+        if not (self.recipe.searches and self.pruned.trials):
             return False
         before, after = stages[1].latency, stages[-1].latency
-        return not self.found.chosen or bool(before and after and after.ms >= before.ms)
+        return not self.pruned.net or bool(before and after and after.ms >= before.ms)
 
     def _estimate(self, stages: list[Stage]) -> None:
         """With no device, a goal in milliseconds is judged by the cost model."""
@@ -145,7 +154,7 @@ class Build:
                 stage.latency = Speed(ms=model.predict(net), basis="estimated")
 
     def _shipped(self) -> Network:
-        return self.found.chosen.net if self.found.chosen else self.dense
+        return self.pruned.net or self.dense
 
     def _write(self, compressed: quantize.Compressed) -> None:
         staged, device, batch_size = self.out.staged, self.device, self.recipe.batch_size
@@ -197,16 +206,7 @@ class Build:
             checks=verdict.checks(self.recipe, stages),
             layers=layers,
             precisions=compressed.layers,
-            trials=[
-                Trial(
-                    seconds=attempt.ended - self.clock.started,
-                    latency_ms=attempt.latency_ms,
-                    macs=total_macs(attempt.net),
-                    drop=attempt.drop,
-                    chosen=attempt is self.found.chosen,
-                )
-                for attempt in self.found.attempts
-            ],
+            trials=self.pruned.trials,
             parity=self.deployer.parity,
             compressed_bytes=len(zlib.compress(compressed.model.SerializeToString(), 1)),
             seconds={**self.clock.seconds, "total": self.clock.elapsed},

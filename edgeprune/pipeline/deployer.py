@@ -12,7 +12,7 @@ from edgeprune import graph, network, quantize
 from edgeprune.data import Arrays, Dataset
 from edgeprune.device import Device
 from edgeprune.network import Network
-from edgeprune.quantize import forms
+from edgeprune.quantize.compressing import TOLERANCE
 from edgeprune.recipe import Recipe
 
 CALIBRATION_SAMPLES, CALIBRATION_BATCH = 256, 8
@@ -46,15 +46,17 @@ class Deployer:
         return model
 
     def compress(self, model: onnx.ModelProto, seconds: float | None) -> quantize.Compressed:
-        names = forms.layer_names(model)
+        allowed = self.recipe.allowed_drop
         return quantize.compress(
             model,
             self.target,
             self.batches,
             precision=self.recipe.precision,
-            keep_float=[name for name in self.recipe.keep_float if forms.matching(names, [name])],
+            keep_float=self.recipe.keep_float,
             time_models=self.time_models if self.device.can_run else None,
             seconds=seconds,
+            tolerance=TOLERANCE
+            * min(0.3 + 0.7 * (1 if allowed is None else allowed), 1),  # It suits a point.
         )
 
     def batches(self) -> Iterator[Arrays]:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from edgeprune.network.core import Network, tensor_of
-from edgeprune.network.layers import layer_name, layers_of, widths_of
+from edgeprune.network.layers import layer_name, layers_of, total_macs, widths_of
 from edgeprune.prune.channels import analyse
+from edgeprune.prune.factoring import FIRST_FACTOR
 from edgeprune.recipe import Recipe
-from edgeprune.records import Layer
+from edgeprune.records import Layer, Trial
+from edgeprune.search.schedule import Attempt
 
 PACKAGES = ("edgeprune", "torch", "onnx", "onnxruntime", "onnxsim")
 
@@ -21,16 +23,23 @@ def layers(dense: Network, pruned: Network) -> list[Layer]:
     for node in layers_of(dense):
         name, now = layer_name(node), after.get(layer_name(node))
         before, left = widths_of(node), widths_of(now) if now else (0, 0)
+        factor = after.get(name + FIRST_FACTOR)
         found[name] = Layer(
             name=name,
             width_before=before[1],
             width_after=left[1],
             inputs_before=before[0],
-            inputs_after=left[0],
+            inputs_after=widths_of(factor)[0] if factor else left[0],
+            rank=left[0] if factor else None,
             sparsity=float((tensor_of(pruned, now.args[1]) == 0).float().mean()) if now else 0,
             frozen=frozen.get(name),
         )
     return list(found.values())
+
+
+def trial(attempt: Attempt, chosen: bool, started: float) -> Trial:
+    seconds, macs = attempt.ended - started, total_macs(attempt.net)
+    return Trial(seconds=seconds, latency_ms=attempt.latency_ms, macs=macs, drop=attempt.drop, chosen=chosen)
 
 
 def versions() -> dict[str, str]:

@@ -14,12 +14,26 @@ from edgeprune.files import write_text
 MANIFEST = ".edgeprune.json"  # Lists what edgeprune put in the folder. Nothing else is ever replaced.
 MISSED = "missed-goal"
 _WORK = ".edgeprune-work"
-_RESULTS = ["model.onnx", "baseline.onnx", "model.engine", "pruned", "model", "bundle", "preprocess.json", "reference.npz", "reference.png", "report.json", "report.html", "study.json", "study.md"]
+_SHARED = ("preprocess.json", "reference.npz", "reference.png")
+_RESULTS = {
+    "build": (
+        "model.onnx",
+        "baseline.onnx",
+        "model.engine",
+        "pruned",
+        "bundle",
+        "report.json",
+        "report.html",
+        *_SHARED,
+    ),
+    "training": ("model", *_SHARED),
+    "study": ("study.json", "study.md", "report.html"),
+}
 
 
 class OutputFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, kind: str) -> None:
+        self.path, self.kind = path, kind
         self.scratch = path / _WORK / "scratch"  # For files that are no results.
         self.staged = path / _WORK / "staged"
 
@@ -31,21 +45,21 @@ class OutputFolder:
         folder = self.destination(passed)
         folder.mkdir(exist_ok=True)
         old, new = _manifest(folder).get("names", []), sorted(path.name for path in self.staged.iterdir())
-        _write_manifest(folder, {*old, *new}, passed=False)
+        _write_manifest(folder, self.kind, {*old, *new}, passed=False)
         # The report leaves first and arrives last, so a folder that has one is whole.
-        for name in sorted(set(old) & set(_RESULTS), key=lambda name: name != "report.json"):
+        for name in sorted(set(old) & set(_RESULTS[self.kind]), key=lambda name: name != "report.json"):
             with suppress(FileNotFoundError):
                 (folder / name).replace(self.scratch / f"old-{name}")
         for name in sorted(new, key=lambda name: name == "report.json"):
             (self.staged / name).replace(folder / name)
-        _write_manifest(folder, new, passed)
+        _write_manifest(folder, self.kind, new, passed)
 
 
 @contextmanager
-def output_folder(path: Path, sources: Iterable[object]) -> Iterator[OutputFolder]:
+def output_folder(path: Path, kind: str, sources: Iterable[object]) -> Iterator[OutputFolder]:
     """Claim `path` for one run. `sources` are the run's inputs, none of which may be overwritten."""
     path = path.expanduser()
-    _check(path, sources)
+    _check(path, kind, sources)
     existed = path.exists()
     try:
         (path / _WORK).mkdir(parents=True, exist_ok=True)
@@ -54,7 +68,7 @@ def output_folder(path: Path, sources: Iterable[object]) -> Iterator[OutputFolde
         raise InputError(f"Another run is writing to {path}. Wait for it, or give another --out.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Give another --out.") from error
-    folder = OutputFolder(path)
+    folder = OutputFolder(path, kind)
     with lock:
         try:
             for part in (folder.scratch, folder.staged):
@@ -67,9 +81,13 @@ def output_folder(path: Path, sources: Iterable[object]) -> Iterator[OutputFolde
                 path.rmdir()
 
 
-def _check(path: Path, sources: Iterable[object]) -> None:
+def _check(path: Path, kind: str, sources: Iterable[object]) -> None:
+    if (held := _manifest(path).get("kind", kind)) != kind:
+        raise InputError(
+            f"{path} holds the results of a {held}, which this {kind} would replace. Give another --out."
+        )
     ours = _manifest(path).get("names", [])
-    if foreign := [name for name in _RESULTS if (path / name).exists() and name not in ours]:
+    if foreign := [name for name in _RESULTS[kind] if (path / name).exists() and name not in ours]:
         raise InputError(f"{path} has a {foreign[0]} that edgeprune did not write. Give another --out.")
     replaced = {(path / name).resolve() for name in ours}
     for source in (Path(source).resolve() for source in sources if isinstance(source, str | Path)):
@@ -82,5 +100,7 @@ def _manifest(folder: Path) -> dict:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def _write_manifest(folder: Path, names: Iterable[str], passed: bool) -> None:
-    write_text(folder / MANIFEST, json.dumps({"format": 1, "names": sorted(names), "passed": passed}))
+def _write_manifest(folder: Path, kind: str, names: Iterable[str], passed: bool) -> None:
+    write_text(
+        folder / MANIFEST, json.dumps({"format": 1, "kind": kind, "names": sorted(names), "passed": passed})
+    )

@@ -1,7 +1,6 @@
 """The pruning stage: hands the search its time and its way to measure, and keeps what it found."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import onnx
 
@@ -22,10 +21,7 @@ from edgeprune.search.ratio import prune_to_ratio
 from edgeprune.search.schedule import Attempt, Schedule
 from edgeprune.target import Target
 
-
-class Pruned(NamedTuple):
-    attempts: list[Attempt]
-    chosen: Attempt | None  # None where the dense model is the answer.
+PRUNING_SHARE = 0.9  # Of the allowed drop. Quantizing gets the rest.
 
 
 def prunes(recipe: Recipe, model: Network | onnx.ModelProto) -> bool:
@@ -61,21 +57,26 @@ def prune(
     quantized: Compressed,
     unseen: tasks.Score,
     schedule: Schedule,
-) -> Pruned:
-    """`quantized` is the dense model as it would be deployed, and `unseen` its float score on held-out data."""
+) -> tuple[list[Attempt], Attempt | None]:
+    """Every round's model, and the one to ship unless that is the dense one.
+
+    `quantized` is the dense model as it would be deployed, and `unseen` its float score on held-out data.
+    """
     recipe = deployer.recipe
     coach = Coach(
         starting_point(recipe, dense), dataset, recipe, deployer.target.alignment[quantized.precision]
     )
     if not recipe.searches:
         attempts = prune_to_ratio(coach, schedule)
-        return Pruned(attempts, attempts[-1])
+        return attempts, attempts[-1]
     search = Search(coach, schedule, _latency_model(coach.dense, deployer, quantized))
     if recipe.speedup or recipe.latency_ms:
         chosen = search.to_latency(recipe.latency_ms or search.latency.dense_ms / (recipe.speedup or 1))
     else:
-        chosen = search.within_drop(recipe.allowed_drop or 0, coach.dense_score.low - unseen.value)
-    return Pruned(search.attempts, chosen)
+        chosen = search.within_drop(
+            (recipe.allowed_drop or 0) * PRUNING_SHARE, coach.dense_score.low - unseen.value
+        )
+    return search.attempts, chosen
 
 
 def _latency_model(dense: Network, deployer: Deployer, quantized: Compressed) -> LatencyModel:

@@ -32,7 +32,7 @@ def build(recipe: Keys = None, **options: Any) -> Report:
     asked = load_recipe(recipe, options)
     target = load_target(asked.target)
     with (
-        output_folder(asked.out, (asked.model, asked.weights, asked.data)) as out,
+        output_folder(asked.out, "build", (asked.model, asked.weights, asked.data)) as out,
         connect(target, asked.host) as device,
     ):
         check_precision(device.target, asked.precision)
@@ -53,7 +53,7 @@ def train(**options: Any) -> Score:
     asked = validated(
         Training, {key: value for key, value in options.items() if value is not None}, "Options"
     )
-    with output_folder(asked.out, (asked.model, asked.weights, asked.data)) as out:
+    with output_folder(asked.out, "training", (asked.model, asked.weights, asked.data)) as out:
         subject = prepare(asked, new_head=True)
         from edgeprune.pipeline.baseline import train_baseline
 

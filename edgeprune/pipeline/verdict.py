@@ -38,7 +38,7 @@ def checks(recipe: Recipe, stages: list[Stage]) -> list[Check]:
     if recipe.ratio and (final.latency.low_ms or 0) > CLEARLY_SLOWER * (
         quantized.latency.high_ms or math.inf
     ):
-        detail = f"Pruning made the model slower: {ms:.3g} ms against {quantized.latency.ms:.3g}. Use --speedup, which times the widths."
+        detail = f"Pruning made it slower: {ms:.3g} ms against {quantized.latency.ms:.3g}. --speedup times the widths."
         found.append(Check(name="speed", passed=False, detail=detail))
     return found
 

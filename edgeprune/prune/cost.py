@@ -6,6 +6,7 @@ so they take in its fusion and conversions.
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -47,6 +48,18 @@ def fitted_prices(
         return np.concatenate([errors / _TIMING_NOISE, (logs - logs.mean()) / _PRICE_SPREAD])
 
     return typical * np.exp(least_squares(misfit, np.zeros(len(KINDS))).x)
+
+
+def layer_ms(prices: np.ndarray, positions: float, fan_in: Any, outputs: Any) -> Any:
+    """A dense layer that is in no network yet. The widths may be arrays."""
+    work = {
+        "macs": positions * fan_in * outputs,
+        "weights": fan_in * outputs,
+        "reads": positions * fan_in,
+        "writes": positions * outputs,
+        "calls": 1,
+    }
+    return sum(prices[KINDS.index(kind)] * amount for kind, amount in work.items())
 
 
 class Workload:

@@ -35,12 +35,12 @@ def _is_plain(node: fx.Node, rule: Rule) -> bool:
     if rule is _layer or rule in _PER_CHANNEL:
         return all(is_stored(source) or source.target == "training" for source in node.all_input_nodes[1:])
     if rule is _getitem:
-        return op_name(args_of(node)[0]) in SPLITS
+        return op_name(args_of(node)[0]) in SEQUENCES
     if rule is _slice:
         return len(node.all_input_nodes) == 1
     if rule is _reduce:
-        return "shape" in node.meta and len(node.args) > 1 and isinstance(node.args[1], int | list)
-    return "shape" in node.meta or op_name(node) in SPLITS or op_name(node) == "sym_size"
+        return "shape" in node.meta and len(node.args) > 1
+    return "shape" in node.meta or op_name(node) in SEQUENCES or op_name(node) == "sym_size"
 
 
 def _unknown(ledger: Ledger, node: fx.Node) -> None:
@@ -197,8 +197,8 @@ def _slice(ledger: Ledger, node: fx.Node) -> Ids:
 
 
 def _reduce(ledger: Ledger, node: fx.Node) -> Ids:
-    """An op that works along the axes named by its second argument, keeping them or not."""
-    source, axes = args_of(node)[:2]
+    """An op that works along the axes named in its arguments, keeping them or not."""
+    source, axes = args_of(node)[0], args_of(node)[2 if "norm" in op_name(node) else 1]
     ids = ledger.of(source)
     axes = [axes] if isinstance(axes, int) else list(axes or range(ids.ndim))
     ids = ledger.mix(ids, axes, node)
@@ -207,6 +207,14 @@ def _reduce(ledger: Ledger, node: fx.Node) -> Ids:
 
 def _along(axes: Callable[[fx.Node], Any]) -> Rule:
     return lambda ledger, node: ledger.mix(ledger.of(args_of(node)[0]), list(axes(node)), node)
+
+
+def _window(rank: int) -> Rule:
+    return _along(lambda _: range(-rank, 0))
+
+
+def _with_indices(rank: int) -> Rule:
+    return lambda ledger, node: [ledger.mix(ledger.of(args_of(node)[0]), list(range(-rank, 0)), node)] * 2
 
 
 def _padded_axes(node: fx.Node) -> list[int]:
@@ -220,9 +228,13 @@ def _size(ledger: Ledger, node: fx.Node) -> list[Ids]:
 
 _PER_CHANNEL = (_per_channel, _group_norm, _layer_norm)
 SPLITS = ("chunk", "split", "split_with_sizes", "unbind")
-_WINDOWS = ["max_pool", "avg_pool", "adaptive_avg_pool", "upsample_nearest", "_upsample_nearest_exact"]
+_INDEXED = {f"adaptive_max_pool{rank}d": _with_indices(rank) for rank in (1, 2, 3)}
+SEQUENCES = (*SPLITS, *_INDEXED)
+_WINDOWS = """max_pool avg_pool adaptive_avg_pool upsample_nearest _upsample_nearest_exact upsample_linear
+    upsample_bilinear upsample_bicubic upsample_trilinear""".split()
 # Element-wise ops that torch does not tag as such.
-_ACTIVATIONS = ["relu6", "hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "softplus", "log_sigmoid", "dropout", "feature_dropout", "alpha_dropout", "to", "_to_copy", "masked_fill", "where", "square"]
+_ACTIVATIONS = """relu6 hardtanh hardswish hardsigmoid leaky_relu elu selu celu gelu silu mish softplus
+    log_sigmoid dropout feature_dropout alpha_dropout to _to_copy masked_fill where square""".split()
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("linear", *CONVS, *TRANSPOSED_CONVS), _layer),
@@ -235,9 +247,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("cat", "concat", "stack"), _cat),
     **dict.fromkeys(SPLITS, _split),
     **dict.fromkeys(("mean", "sum", "amax", "amin", "var", "std", "softmax", "log_softmax"), _reduce),
-    **dict.fromkeys(("select", "cumsum", "flip"), _reduce),
-    **{f"{name}{rank}d": _along(lambda _, r=rank: range(-r, 0)) for name in _WINDOWS for rank in (1, 2, 3)},  # type: ignore[misc]
-    **dict.fromkeys(("upsample_bilinear2d", "upsample_bicubic2d"), _along(lambda _: (-2, -1))),
+    **dict.fromkeys(("select", "cumsum", "flip", "linalg_vector_norm"), _reduce),
+    **{f"{name}{rank}d": _window(rank) for name in _WINDOWS for rank in (1, 2, 3)},
+    **_INDEXED,
     **dict.fromkeys(("pad", "constant_pad_nd"), _along(_padded_axes)),
     "roll": _along(lambda node: args_of(node)[2] or range(len(shape_of(node)))),
     "scaled_dot_product_attention": _attention,

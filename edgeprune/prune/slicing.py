@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import fx
 
 from edgeprune.network.core import Network, annotate, args_of, clone, op_name, shape_of, store
-from edgeprune.network.layers import GROUPS_ARGUMENT, groups_of, is_layer, loses_whole_groups
+from edgeprune.network.layers import GROUPS_ARGUMENT, groups_of, is_layer, layers_of, loses_whole_groups
 from edgeprune.prune.channels import Channels
 
 Keep = NDArray[np.bool_]  # For each unit, whether it stays.
@@ -21,7 +21,13 @@ def sliced(net: Network, channels: Channels, keep: Keep) -> Network:
     for node in net.graph.nodes:
         if node.op == "call_function" and node.all_input_nodes:
             _rewrite_sizes(node, channels, keep)
-    for (name, axis), units in channels.stored.items():
+    # Compensation may have given a layer a bias since it was analysed.
+    biases = {
+        (args_of(node)[2].target, 0): channels.producers[node.name]
+        for node in layers_of(net)
+        if node.args[2] and node.name in channels.producers
+    }
+    for (name, axis), units in (biases | channels.stored).items():
         if not keep[units].all():
             kept = torch.from_numpy(np.flatnonzero(keep[units])).to(tensors[name].device)
             tensors[name] = tensors[name].index_select(axis, kept)

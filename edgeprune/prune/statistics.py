@@ -51,7 +51,7 @@ def gather(
     edges = {name: 0 for name, units in channels.consumers.items() if units.any()}
     edges |= {block.sum: block.operand for block in blocks}
     sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
-    generator, samples = torch.Generator().manual_seed(0), 0
+    samples = 0
     for inputs in batches:
         tap = _Tap(net.eval(), edges)
         with torch.enable_grad(), autocast():
@@ -61,7 +61,7 @@ def gather(
         for (node, value), gradient in zip(tap.values.items(), gradients, strict=True):
             axis = channel_axis(node) if node.name in channels.consumers else _likely_channel_axis(node)
             x, g = (_by_sample(t.detach(), axis, len(inputs[0])) for t in (value, gradient))
-            _accumulate(sums[node.name], node, x, g, node.name in channels.consumers, generator)
+            _accumulate(sums[node.name], node, x, g, node.name in channels.consumers)
     result = Statistics()
     for name, total in sums.items():
         if name in channels.consumers:
@@ -96,14 +96,16 @@ def _by_sample(tensor: Tensor, axis: int, samples: int) -> Tensor:
     return tensor.movedim(axis, -1).reshape(samples, -1, tensor.shape[axis])
 
 
-def _accumulate(
-    total: dict[str, Any], node: fx.Node, x: Tensor, g: Tensor, per_channel: bool, generator: torch.Generator
-) -> None:
-    chosen = torch.randint(x.shape[0] * x.shape[1], (MAX_ROWS,), generator=generator)
-    x_rows, g_rows = (t.flatten(0, 1) for t in (x, g))
-    if len(x_rows) > MAX_ROWS:
-        x_rows, g_rows = x_rows[chosen], g_rows[chosen]
-    x_rows, g_rows = x_rows.float(), g_rows.float()
+def sampled_rows(values: Tensor, row_axes: int = 1) -> Tensor:
+    """A float32 matrix of up to MAX_ROWS positions, each made of the last `row_axes` axes."""
+    places = values.shape[:-row_axes]
+    if places.numel() > MAX_ROWS:
+        values = values[torch.unravel_index(torch.randint(places.numel(), (MAX_ROWS,)), places)]
+    return values.flatten(-row_axes).flatten(0, -2).float()
+
+
+def _accumulate(total: dict[str, Any], node: fx.Node, x: Tensor, g: Tensor, per_channel: bool) -> None:
+    x_rows, g_rows = sampled_rows(x), sampled_rows(g)
     # A constant moved into the bias would be wrong along a zero-padded border.
     padded = op_name(node) in CONVS and any(args_of(node)[4])
     shift = total.setdefault("shift", x_rows.mean(0) * (not padded))

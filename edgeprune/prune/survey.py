@@ -17,7 +17,7 @@ from edgeprune.prune.channels import Group, analyse
 from edgeprune.prune.cost import Workload
 from edgeprune.prune.slicing import sliced
 from edgeprune.prune.statistics import Probe, Statistics, gather
-from edgeprune.recover.hardware import placed
+from edgeprune.recover.hardware import placed_for_gradients
 
 
 class Student(NamedTuple):
@@ -30,6 +30,10 @@ class Student(NamedTuple):
     def of(cls, net: Network) -> "Student":
         widths = {node.name: widths_of(node)[1] for node in layers_of(net)}
         return cls(net, {name: torch.ones(width, dtype=torch.bool) for name, width in widths.items()})
+
+    def grown_to(self, net: Network) -> "Student":
+        """For a network made from this one by adding layers."""
+        return Student(net, Student.of(net).kept | self.kept)
 
 
 class Limits(NamedTuple):
@@ -62,7 +66,9 @@ class Survey:
         self.statistics = Statistics()
         if criterion in importance.NEEDS_DATA and (self.channels.groups or self.blocks):
             torch.manual_seed(seed)
-            self.statistics = gather(placed(student.net), self.channels, self.blocks, batches, probe)
+            self.statistics = gather(
+                placed_for_gradients(student.net), self.channels, self.blocks, batches, probe
+            )
         evidence = importance.Evidence(
             student.net, self.channels, self.statistics, np.random.default_rng(seed)
         )
@@ -82,11 +88,14 @@ class Survey:
             ratios = allocation.global_ratios(
                 groups, self._scores, 1 - (1 - ratio) * (widths / left).sum() / widths.sum()
             )
-        counts = (
-            allocation.at_ratio(group, share, self.limits.alignment, self._floor(group))
-            for group, share in zip(groups, ratios, strict=True)
-        )
-        return Plan(tuple(counts))
+        for nudge in (0, 1e-6):  # A width halfway between two aligned ones goes up, unless then nothing goes.
+            counts = tuple(
+                allocation.at_ratio(group, share + nudge, self.limits.alignment, self._floor(group))
+                for group, share in zip(groups, ratios, strict=True)
+            )
+            if counts != tuple(len(group.units) for group in groups):
+                break
+        return Plan(counts)
 
     def plans(self, net: Network, prices: np.ndarray) -> Iterator[Plan]:
         """Ever faster plans for `net`, which is the surveyed network at any working resolution."""

@@ -9,11 +9,12 @@ import onnx
 
 from edgeprune.graph import check_target, fit_target, layers
 from edgeprune.graph.edit import unpack
+from edgeprune.names import matches
 from edgeprune.quantize import forms
 from edgeprune.quantize.calibration import Batches
 from edgeprune.quantize.sensitivity import Judge
 from edgeprune.quantize.tuning import Tuner
-from edgeprune.target import Target
+from edgeprune.target import Target, check_precision
 
 TOLERANCE = 0.15
 
@@ -45,11 +46,13 @@ def compress(
     without it INT8 is taken to be the faster. Once `seconds` have passed no further improvement is tried.
     """
     started, seconds = time.monotonic(), math.inf if seconds is None else seconds
-    forms.check_precision(target, precision)
+    check_precision(target, precision)
     forms.check_float(model)
     model = fit_target(model, target)
     judge = Judge(model, batches, started + seconds / 8)
-    pinned = frozenset(forms.matching(forms.layer_names(model), keep_float))
+    pinned = frozenset(
+        name for name in forms.layer_names(model) if any(matches(name, glob) for glob in keep_float)
+    )
     floating = forms.float_precision(target)
     if precision not in ("auto", "int8") or "int8" not in target.precisions:
         return _in_float(model, target, floating if precision == "auto" else precision, judge, pinned)

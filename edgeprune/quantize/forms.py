@@ -3,25 +3,22 @@
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
 from itertools import islice
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from edgeprune.errors import InputError, suggestion
+from edgeprune.errors import InputError
 from edgeprune.graph import Arrays, layers
 from edgeprune.graph.edit import add, attribute, constant, dims, operand, pack, replace, unpack
 from edgeprune.graph.lowering import lower
+from edgeprune.names import matching
 from edgeprune.quantize import gates, half, products, qdq, stem, upsampling, widths
 from edgeprune.quantize.calibration import Batches, Statistics, collect
 from edgeprune.quantize.placement import candidates, place
 from edgeprune.quantize.ranges import Range
-from edgeprune.target import Target
-
-# A weakly typed engine gets FP16 from the builder, which learns from this what to leave in FP32.
-_FP32_KEY = "edgeprune.fp32_nodes"
+from edgeprune.target import FP32_NODES_KEY, PRECISION_KEY, Target, check_precision
 
 
 def draft(model: onnx.ModelProto, target: Target, precision: str) -> onnx.ModelProto:
@@ -48,12 +45,6 @@ def apply_ranges(model: onnx.ModelProto, target: Target, ranges: Mapping[str, Ra
     return finish(quantize(prepare(model, target), target, ranges), target, "int8")
 
 
-def check_precision(target: Target, precision: str) -> None:
-    if precision not in ("auto", *target.precisions):
-        choices = ", ".join(("auto", *target.precisions))
-        raise InputError(f"{target.name} does not run {precision}. Give --precision one of: {choices}.")
-
-
 def float_precision(target: Target) -> str:
     """What the target runs where it does not run INT8."""
     return "fp16" if "fp16" in target.precisions else "fp32"
@@ -61,7 +52,7 @@ def float_precision(target: Target) -> str:
 
 def fp32_nodes(model: onnx.ModelProto) -> list[str]:
     """The nodes of a finished model that must not run in FP16."""
-    return json.loads({entry.key: entry.value for entry in model.metadata_props}.get(_FP32_KEY, "[]"))
+    return json.loads({entry.key: entry.value for entry in model.metadata_props}.get(FP32_NODES_KEY, "[]"))
 
 
 def check_float(model: onnx.ModelProto) -> None:
@@ -77,25 +68,11 @@ def check_keep_float(model: onnx.ModelProto, patterns: Iterable[str]) -> None:
     """Raise an InputError for a pattern that matches no layer."""
     names = layer_names(model)
     for pattern in patterns:
-        if not matching(names, [pattern]):
-            raise InputError(
-                f"keep_float '{pattern}' matches no layer.{suggestion(pattern, names)} "
-                f"Layers have names such as {', '.join(names[:3])}."
-            )
+        matching(pattern, names)
 
 
 def layer_names(model: onnx.ModelProto) -> list[str]:
     return [str(node.name) for node in ir.from_proto(model).graph if layers.is_layer(node)]
-
-
-def matching(names: Iterable[str], patterns: Collection[str]) -> set[str]:
-    """The layers that a glob pattern matches, or whose parent module it does."""
-    return {
-        name
-        for name in names
-        for glob in patterns
-        if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
-    }
 
 
 def plain(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
@@ -162,11 +139,11 @@ def finish(
 ) -> onnx.ModelProto:
     """Put what is not INT8 in FP16, where the target has that, and record the choice in the model."""
     model = unpack(proto)
-    model.metadata_props["edgeprune.precision"] = precision
+    model.metadata_props[PRECISION_KEY] = precision
     if precision != "fp32" and "fp16" in target.precisions:
         peaks = {} if samples is None else half.peaks(proto, model.graph, islice(samples, 16))
         in_fp32 = half.fragile(model.graph, peaks) | set(in_fp32)
-        model.metadata_props[_FP32_KEY] = json.dumps(sorted(in_fp32))
+        model.metadata_props[FP32_NODES_KEY] = json.dumps(sorted(in_fp32))
         if target.strongly_typed:
             half.convert(model.graph, in_fp32)
     return pack(model)

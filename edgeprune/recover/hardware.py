@@ -5,13 +5,15 @@ import math
 import platform
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from edgeprune.data import Arrays, Run
-from edgeprune.network.core import Network, clone, flatten
+from edgeprune.network.core import Network, args_of, clone, flatten, op_name, shape_of
+from edgeprune.network.layers import groups_of, layers_of
 
 MAX_BATCH_VALUES = 1 << 28  # Activations in one training batch.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -48,6 +50,28 @@ def placed(net: Network) -> Network:
     for parameter in net.parameters():
         parameter.data = _laid_out(parameter.data)
     return net
+
+
+def placed_for_gradients(net: Network) -> Network:
+    """oneDNN has no quick bf16 gradient for a strided or wide depthwise kernel: FP32 is up to 17x faster."""
+    net = placed(net)
+    for node in (
+        layers_of(net) if fast_dtype(best_device()) == torch.bfloat16 and best_device().type == "cpu" else ()
+    ):
+        weight, stride = args_of(node)[1], args_of(node)[3:4]
+        if (
+            op_name(node) == "conv2d"
+            and groups_of(node) > 1
+            and (max(*stride) > 1 or shape_of(weight)[-1] > 3)
+        ):
+            node.target = conv2d
+    net.recompile()
+    return net
+
+
+def conv2d(picture: Tensor, *rest: Any) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return torch.conv2d(picture.float(), *rest).to(picture.dtype)
 
 
 def to_tensors(arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:

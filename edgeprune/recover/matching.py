@@ -63,7 +63,7 @@ def with_features(net: Network) -> Network:
     """A copy that returns its outputs and its last features, as two lists. Features have channels on axis 1."""
     net = clone(net)
     output, features = net.graph.output_node(), []
-    for layer in _last_layers(net):
+    for layer in last_layers(net):
         feature, axis = _before_pooling(args_of(layer)[0]), channel_axis(layer)
         if feature is args_of(layer)[0] and len(shape_of(feature)) + axis != 1:
             with net.graph.inserting_before(output):
@@ -74,7 +74,7 @@ def with_features(net: Network) -> Network:
     return net
 
 
-def _last_layers(net: Network) -> list[fx.Node]:
+def last_layers(net: Network) -> list[fx.Node]:
     reached, layers = set(outputs_of(net)), []
     for node in reversed(net.graph.nodes):
         if node in reached and is_layer(node):

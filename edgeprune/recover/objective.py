@@ -1,5 +1,6 @@
 """What training minimises: the label loss, distillation from the dense network, or a blend."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,13 +10,13 @@ from torch import Tensor, nn
 
 from edgeprune.data import Batch, Split, Task
 from edgeprune.network import Network
-from edgeprune.recover.hardware import autocast, best_device, placed, to_tensors
+from edgeprune.recover.hardware import autocast, best_device, placed_for_gradients, to_tensors
 from edgeprune.recover.matching import FeatureMatch, with_features
 from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.views import View, Views
 from edgeprune.tasks.losses import label_loss
 
-FEATURE_WEIGHT = 20.0
+FEATURE_WEIGHT = 40.0
 FIT_BATCHES = 8
 
 
@@ -30,6 +31,10 @@ class Lesson(NamedTuple):
     distill_weight: float = 0  # The labels get the rest.
     penalty: Callable[[Network], Tensor] | None = None
 
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.split) / self.batch_size)
+
 
 class Objective(nn.Module):
     """A trainable copy of the network, with the loss of a batch as its forward."""
@@ -37,7 +42,7 @@ class Objective(nn.Module):
     def __init__(self, net: Network, lesson: Lesson) -> None:
         super().__init__()
         self.lesson = lesson
-        self.net = placed(with_features(net))
+        self.net = placed_for_gradients(with_features(net))
         self.matches = nn.ModuleList()
         self.teacher = lesson.teacher if lesson.distill_weight else None
         if self.teacher:

@@ -85,7 +85,9 @@ class _Weight:
         bases = {}
         for axis, moment in self.moments.items():
             ridge = 1e-6 * torch.eye(len(moment), device=moment.device)
-            bases[axis] = torch.linalg.eigh(moment / (moment.trace() + 1e-30) + ridge)[1].to(self.dtype)
+            bases[axis] = torch.linalg.eigh((moment / moment.trace()).nan_to_num(0, 0, 0) + ridge)[1].to(
+                self.dtype
+            )
         if state and self.bases:
             turns = {axis: self.bases[axis].T @ basis for axis, basis in bases.items()}
             squares = {axis: turn.square() for axis, turn in turns.items()}

@@ -60,10 +60,14 @@ def refit(
 ) -> Network:
     """`kept` marks, by node name, which of the dense layer's output channels the pruned layer still has."""
     net, dense, size = placed(pruned), placed(dense), batch_size_for(dense)
-    layers = [node for node in layers_of(net) if is_dense(node) and not is_shared(net, node)]
+    originals = {node.name: node for node in dense.graph.nodes}
+    layers = [
+        node
+        for node in layers_of(net)
+        if is_dense(node) and not is_shared(net, node) and node.name in originals
+    ]
     for node in layers:
         set_layer(net, node, tensor_of(net, node.args[1]), bias_of(net, node))
-    originals = {node.name: node for node in dense.graph.nodes}
     batches = np.array_split(np.arange(len(split)), math.ceil(len(split) / size))
     held: dict[int, tuple[_Cursor, _Cursor]] = {}
     with progress.bar("Refitting", len(layers)) as report:

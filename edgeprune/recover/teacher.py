@@ -41,6 +41,7 @@ class Teacher:
         outputs = [torch.cat(parts) for parts in zip(*(answer.outputs for answer in answers), strict=True)]
         self.match = OutputMatch(task, outputs, temperature)
         self.views = self._harmless_views(batches, outputs[0])
+        self._lag = self._mirror_lag(batches[0]) if self.views.mirror else 0
 
     @torch.no_grad()
     def answer(self, inputs: Sequence[Tensor]) -> Targets:
@@ -54,7 +55,7 @@ class Teacher:
             return self.answer(inputs)
         parts = [part[indices].to(inputs[0].device).float() for part in self._memory]
         count = len(self._example.outputs)
-        return Targets(parts[:count], [view.features(part) for part in parts[count:]])
+        return Targets(parts[:count], [view.features(part, self._lag) for part in parts[count:]])
 
     def remember(self, seconds: float = math.inf) -> None:
         """Answer for all of `split` now. Under a time limit, `split` shrinks to the samples that were reached."""
@@ -80,6 +81,17 @@ class Teacher:
                     break
         self.split, self._memory = split.subset(np.arange(done)), memory
 
+    def _mirror_lag(self, inputs: Sequence[Tensor]) -> float:
+        """Padded strided layers centre their cells to the left, so mirroring a map misplaces it by up to a cell."""
+        view = View(mirrored=True)
+        pairs = list(
+            zip(self._example.features, self.answer([view.picture(inputs[0])]).features, strict=True)
+        )
+        return min(
+            (0, 0.5, 1),
+            key=lambda lag: sum(float(view.features(a.float(), lag).dist(b.float())) for a, b in pairs),
+        )
+
     def _harmless_views(self, batches: list[tuple[Tensor, ...]], scores: Tensor) -> Views:
         """A mirrored cat is a cat, but a mirrored road sign may be another sign. The dense network knows which."""
         if not self.split.images or len(batches[0]) > 1:
@@ -88,9 +100,8 @@ class Teacher:
             not self.match.classes
         ):  # Labels such as angles would go stale; the teacher's own answers never do.
             return Views(shift=not self.split.labelled, mirror=not self.split.labelled)
-        best = scores.topk(2, dim=1)
-        margin = best.values[:, 0] - best.values[:, 1]
-        sure = torch.where(margin >= margin.median(), best.indices[:, 0], -1)
+        margin = -scores.topk(2, dim=1).values.diff(dim=1)[:, 0]
+        sure = torch.where(margin >= margin.median(), scores.argmax(1), -1)
 
         def harmless(view: View) -> bool:
             seen = torch.cat(

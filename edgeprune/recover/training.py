@@ -41,7 +41,7 @@ def fit(
 ) -> Network:
     """A trained copy. The rate, a share of each filter's size, falls linearly to zero. Masked weights stay 0."""
     started = time.monotonic()
-    steps = length.epochs * math.ceil(len(lesson.split) / lesson.batch_size)
+    steps = length.epochs * lesson.steps_per_epoch
     random = np.random.default_rng(seed)
     torch.manual_seed(seed)
     # A student keeps its BatchNorm statistics and has no dropout, like the teacher that it must match.
@@ -58,7 +58,7 @@ def fit(
             optimizer.param_groups[0]["lr"] = (
                 rate * min(1, (step + 1) / min(WARM_UP_STEPS, steps / 4)) * (1 - done)
             )
-            loss = objective(indices, batch, lesson.views.draw(random))
+            loss = objective(indices, batch, lesson.views.draw(random, 1 - done))
             if not loss.isfinite():
                 continue
             optimizer.zero_grad()
@@ -78,9 +78,8 @@ def _batches(lesson: Lesson, random: np.random.Generator) -> Iterator[tuple[np.n
     """Shuffled epochs without end. On a GPU the next batch is read while this one trains."""
 
     def epochs() -> Iterator[np.ndarray]:
-        count = len(lesson.split)
         while True:  # Batches of even size, since BatchNorm cannot train on a last batch of one.
-            yield from np.array_split(random.permutation(count), math.ceil(count / lesson.batch_size))
+            yield from np.array_split(random.permutation(len(lesson.split)), lesson.steps_per_epoch)
 
     if best_device().type == "cpu":
         yield from ((indices, lesson.split.batch(indices)) for indices in epochs())

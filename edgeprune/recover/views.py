@@ -24,11 +24,12 @@ class View(NamedTuple):
         """A mask moves with its picture; a class stays."""
         return self._moved(tensor, "constant", IGNORE) if tensor.ndim == 3 else tensor
 
-    def features(self, tensor: Tensor) -> Tensor:
-        """A coarse map moves by a fraction of a cell."""
+    def features(self, tensor: Tensor, lag: float) -> Tensor:
+        """A coarse map moves by a fraction of a cell. `lag` is how many cells its mirror image is off by."""
         if tensor.ndim != 4 or self == View():
             return tensor
-        affine = [[-1 if self.mirrored else 1, 0, -2 * self.right], [0, 1, -2 * self.down]]
+        across = 2 * (self.mirrored * lag / tensor.shape[3] - self.right)
+        affine = [[-1 if self.mirrored else 1, 0, across], [0, 1, -2 * self.down]]
         grid = F.affine_grid(tensor.new_tensor([affine]), [1, *tensor.shape[1:]], align_corners=False)
         return F.grid_sample(
             tensor, grid.expand(len(tensor), -1, -1, -1), padding_mode="border", align_corners=False
@@ -47,6 +48,7 @@ class Views(NamedTuple):
     shift: bool = False
     mirror: bool = False
 
-    def draw(self, random: np.random.Generator) -> View:
-        down, right = random.uniform(-MAX_SHIFT, MAX_SHIFT, 2) * self.shift
+    def draw(self, random: np.random.Generator, strength: float) -> View:
+        """Training lets `strength` fall to zero, so that it ends on pictures like those it will be given."""
+        down, right = random.uniform(-MAX_SHIFT, MAX_SHIFT, 2) * self.shift * strength
         return View(float(down), float(right), self.mirror and bool(random.integers(2)))

@@ -13,11 +13,13 @@ from torch import Tensor
 from edgeprune import tasks
 from edgeprune.data import Dataset
 from edgeprune.network import Network, flatten
+from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.survey import Limits, Student, Survey
 from edgeprune.recipe import Recipe
 from edgeprune.recover.hardware import autocast, placed, runner, to_tensors
 from edgeprune.recover.objective import Lesson
+from edgeprune.recover.rate import best_rate
 from edgeprune.recover.recalibrate import recalibrate
 from edgeprune.recover.refit import refit
 from edgeprune.recover.teacher import Teacher
@@ -25,7 +27,7 @@ from edgeprune.recover.training import Length, fit
 
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
-MAX_RATE, MIN_RATE = 0.02, 0.001
+LATER_ROUNDS = 0.8  # Of the last round's learning rate.
 
 
 class Drop(NamedTuple):
@@ -44,11 +46,18 @@ class Coach:
         aside = min(count // 8, 2500) if recipe.searches else min(count // 20, 400)
         rest, self.aside = dataset.train.partition(max(aside, 1), recipe.seed)
         self.teacher = Teacher(dense, self.task, rest if len(rest) else self.aside, recipe.temperature)
+        self.judging_seconds = 0.0  # What the last score took.
+        self._last: tuple[Network, tasks.Score] | None = None
+        self._rate: float | None = None
         self._random = np.random.default_rng(recipe.seed)
 
     def survey(self, student: Student) -> Survey:
         batches, probe = self._batches(SURVEY_BATCHES), self.teacher.match.probe
         return Survey(student, self.limits, batches, probe, self.recipe.importance, self._seed())
+
+    def factoring(self, net: Network) -> Factoring:
+        torch.manual_seed(self._seed())
+        return Factoring(net, self._batches(PROBE_BATCHES), self.teacher.match.probe, self.limits.caps)
 
     def repair(self, student: Student, seconds: float = math.inf) -> Student:
         if self.recipe.repair == "bn":
@@ -66,6 +75,7 @@ class Coach:
 
     def prepare(self, length: Length) -> None:
         """Have the dense network answer once, if that pays within a training of this length."""
+        self.drop(self.dense)  # Now, so that later rounds know how long judging takes.
         if self.recipe.distill_weight and length.epochs > 1 and length.seconds > 0:
             self.teacher.remember(length.seconds * TEACHER_SHARE)
 
@@ -75,12 +85,15 @@ class Coach:
         return Lesson(self.task, teacher.split, teacher.views, teacher.batch_size, teacher, weight)
 
     def tune(self, student: Student, length: Length, masks: Mapping[str, Tensor] | None = None) -> Student:
-        """Fine-tune, at a rate that follows the damage. The start is kept if the result is worse."""
+        """Fine-tune. The start is kept if the result is worse."""
         if min(length) <= 0:
             return student
-        before = self.distance(student.net)
-        rate = float(np.clip(MAX_RATE * math.sqrt(before), MIN_RATE, MAX_RATE))
-        trained = fit(student.net, self.lesson(), length, rate, self._seed(), masks)
+        lesson, before, started = self.lesson(), self.distance(student.net), time.monotonic()
+        if self._rate is None:
+            self._rate = best_rate(student.net, lesson, length, self.distance, self._seed(), masks)
+            length = length._replace(seconds=max(length.seconds - (time.monotonic() - started), 1e-3))
+        trained = fit(student.net, lesson, length, self._rate, self._seed(), masks)
+        self._rate *= LATER_ROUNDS
         # Training on labels may rightly lead away from the dense network, so the score has the last word.
         better = self.distance(trained) < before or self.drop(trained).points < self.drop(student.net).points
         return student._replace(net=trained) if better else student
@@ -95,7 +108,7 @@ class Coach:
         return float(torch.stack(losses).mean().nan_to_num(math.inf))
 
     def drop(self, net: Network) -> Drop:
-        losses = self.dense_score.per_sample - self._score(net).per_sample
+        losses = self.dense_score.soft - self._score(net).soft
         return Drop(float(losses.mean()), float(losses.std() / math.sqrt(len(losses))))
 
     @cached_property
@@ -103,7 +116,11 @@ class Coach:
         return self._score(self.dense)
 
     def _score(self, net: Network) -> tasks.Score:
-        return tasks.evaluate(runner(net), self.aside, self.task, self._reference)
+        if self._last is None or self._last[0] is not net:
+            started = time.monotonic()
+            self._last = net, tasks.evaluate(runner(net), self.aside, self.task, self._reference)
+            self.judging_seconds = time.monotonic() - started
+        return self._last[1]
 
     @cached_property
     def _reference(self) -> tasks.Remembered:

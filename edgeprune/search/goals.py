@@ -12,11 +12,13 @@ from edgeprune.search.schedule import Attempt, Schedule
 
 # For each round: its share of the training that is left, and for a latency goal how much of the way it goes.
 LATENCY_ROUNDS = ((0.2, 0.75), (1.0, 1.0))
-ACCURACY_ROUNDS = (0.2, 0.27, 0.4, 1.0)
+ACCURACY_ROUNDS = (0.2, 0.35, 1.0)
 AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it holds when measured again.
 CORRECTIONS = 4
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
-MARGIN = 0.7  # Standard errors kept in hand.
+MARGIN = 1.0  # Standard errors kept in hand.
+# The first cut deepens in strides, while its expected loss is within reach of the goal.
+STRIDE, FIRST_CUT_REACH, FIRST_CUT_SHARE = 1.25, 1.5, 0.06
 MAX_STEP, MIN_STEP = 1.7, 1.04
 
 
@@ -24,10 +26,7 @@ class Search:
     def __init__(self, coach: Coach, schedule: Schedule, latency: LatencyModel) -> None:
         self.coach, self.schedule, self.latency = coach, schedule, latency
         self.attempts: list[Attempt] = []
-        self._dense = Candidates(coach, Student.of(coach.dense), latency)
-        started = time.monotonic()
-        coach.drop(coach.dense)
-        self._judging_seconds = (time.monotonic() - started) / 2
+        self._dense = Candidates(coach, Student.of(coach.dense), latency, schedule.trains)
         coach.prepare(schedule.left())
         if latency.measures:
             affordable = schedule.seconds * TIMING_SHARE / max(latency.seconds_per_timing, 1e-3)
@@ -38,11 +37,10 @@ class Search:
         student, now_ms = Student.of(self.coach.dense), self.latency.dense_ms
         if now_ms <= goal_ms:
             return None
-        candidates = self._dense
         for time_share, way in LATENCY_ROUNDS:
             aim_ms = self.latency.dense_ms * (goal_ms * AIM / self.latency.dense_ms) ** way
-            candidates = Candidates(self.coach, student, self.latency) if self.attempts else candidates
-            candidate = candidates.best(aim_ms / now_ms)
+            candidates = self._candidates(student)
+            candidate = candidates.factored(candidates.best(aim_ms / now_ms), aim_ms / now_ms)
             if way == 1:
                 candidate, now_ms = self._corrected(candidates, candidate, aim_ms)
             else:
@@ -74,26 +72,29 @@ class Search:
             if step < 1 / MIN_STEP:  # Too far to train back: cut the last safe model by less.
                 student, now_ms, goal_ms = safe, safe_ms, min(goal_ms * MIN_STEP, math.sqrt(now_ms * safe_ms))
             if goal_ms < now_ms / MIN_STEP:
-                candidates = (
-                    self._dense
-                    if student.net is self.coach.dense
-                    else Candidates(self.coach, student, self.latency)
-                )
-                student = candidates.best(goal_ms / now_ms).student
+                candidates, share = self._candidates(student), goal_ms / now_ms
+                student = candidates.factored(candidates.best(share), share).student
                 now_ms = self._timed(student)
         return best
 
+    def _candidates(self, student: Student) -> Candidates:
+        if student.net is self.coach.dense:
+            return self._dense
+        return Candidates(self.coach, student, self.latency, self.schedule.trains)
+
     def _first_cut(self, allowed: float, memorised: float) -> Student:
-        """As deep as training can be expected to mend: it wins back about three quarters of the loss."""
-        limit = 3 * allowed + 2 if self.schedule.trains else 1.5 * allowed
-        chosen = self._dense.best(1 / 1.25)
-        while self.schedule.seconds > 40 * self._judging_seconds:
-            deeper = self._dense.best(chosen.share / 1.35, chosen.size)
-            stuck = deeper.share > chosen.share / MIN_STEP
-            if stuck or _unseen(self.coach.drop(deeper.student.net), memorised).points > limit:
+        """As deep as training can be expected to mend. One score turns distillation loss into points."""
+        deadline = time.monotonic() + self.schedule.seconds * FIRST_CUT_SHARE
+        chosen, gauge = self._dense.best(1 / STRIDE), self._dense.best(1 / STRIDE**3)
+        drop = _unseen(self.coach.drop(gauge.student.net), memorised)
+        points_per_loss = max(drop.points, drop.error) / max(self.coach.distance(gauge.student.net), 1e-9)
+        share = chosen.share
+        while time.monotonic() < deadline:
+            deeper = self._dense.best(share / STRIDE, chosen.size)
+            if deeper.share > share / MIN_STEP or deeper.harm * points_per_loss > FIRST_CUT_REACH * allowed:
                 break
-            chosen = deeper
-        return chosen.student
+            chosen, share = deeper, deeper.share
+        return self._dense.factored(chosen, share).student
 
     def _corrected(
         self, candidates: Candidates, candidate: Candidate, aim_ms: float
@@ -105,8 +106,8 @@ class Search:
             if self.latency.seconds_per_timing > self.schedule.seconds / (4 if last_ms > aim_ms else 20):
                 break
             share = last.share * aim_ms / last_ms
-            following = candidates.at_size(last.size, share)
-            if following.share > share or following.share == last.share:
+            following = last.again(share)
+            if following.share > share * (1 + SLACK) or following.share == last.share:
                 following = candidates.best(share)
             if any(following.share == earlier.share for earlier, _ in tried):
                 break
@@ -123,7 +124,7 @@ class Search:
         self, student: Student, ms: float, time_share: float, memorised: float = 0
     ) -> tuple[Student, Drop]:
         if self.schedule.trains:
-            student = self.coach.tune(student, self.schedule.take(time_share, self._judging_seconds))
+            student = self.coach.tune(student, self.schedule.take(time_share, self.coach.judging_seconds))
         else:
             student = self.coach.repair(student, self.schedule.seconds * time_share * 0.8)
         drop = _unseen(self.coach.drop(student.net), memorised)

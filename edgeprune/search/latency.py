@@ -27,8 +27,8 @@ class LatencyModel:
     def measures(self) -> bool:
         return self._timer is not None
 
-    def predict(self, net: Network) -> float:
-        return float(_work(net) @ self.prices)
+    def predict(self, net: Network, prices: np.ndarray | None = None) -> float:
+        return float(_work(net) @ (self.prices if prices is None else prices))
 
     def measure(self, nets: Sequence[Network]) -> list[float]:
         """Time the networks where that is possible, and learn from it."""

@@ -14,11 +14,11 @@ from edgeprune.prune.importance import norm_scales
 from edgeprune.prune.sparsity import choose_masks, masked
 from edgeprune.prune.survey import Student
 from edgeprune.recover.training import Length, fit
-from edgeprune.search.coach import MIN_RATE, Coach
+from edgeprune.search.coach import Coach
 from edgeprune.search.schedule import Attempt, Schedule
 
 REPAIR_SHARE = 0.3  # Of the time, when training follows.
-BN_PENALTY, BN_RATE = 0.5, 10 * MIN_RATE
+BN_PENALTY, BN_RATE = 0.5, 0.01
 
 
 def prune_to_ratio(coach: Coach, schedule: Schedule) -> list[Attempt]:
@@ -26,7 +26,6 @@ def prune_to_ratio(coach: Coach, schedule: Schedule) -> list[Attempt]:
     recipe, student, attempts = coach.recipe, Student.of(coach.dense), []
     if recipe.bn_sparsity_epochs:
         student = _with_sparse_scales(coach, student, schedule)
-    judging_seconds = 0.0
     for done in range(1, recipe.rounds + 1):
         # Steps shrink as the model nears its limit, where each channel costs more.
         progress_share = 1 - (1 - done / recipe.rounds) ** 2
@@ -41,11 +40,9 @@ def prune_to_ratio(coach: Coach, schedule: Schedule) -> list[Attempt]:
             net = masked(student.net, masks)
             student = student._replace(net=net if recipe.repair == "none" else coach.recalibrated(net))
         if done == 1:
-            started = time.monotonic()
-            coach.drop(student.net)
-            judging_seconds = time.monotonic() - started
             coach.prepare(schedule.left())
-        student = coach.tune(student, schedule.take(1 / (recipe.rounds - done + 1), judging_seconds), masks)
+        length = schedule.take(1 / (recipe.rounds - done + 1), coach.judging_seconds)
+        student = coach.tune(student, length, masks)
         attempts.append(Attempt(student.net, time.monotonic(), coach.drop(student.net).points))
         progress.say(f"Round {done}: {attempts[-1].drop:+.1f} points lost on training data set aside.")
     return attempts

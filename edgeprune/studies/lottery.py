@@ -7,7 +7,7 @@ from torch import fx, nn
 
 from edgeprune.network.core import Network, clone, is_stored, op_name, tensor_of
 from edgeprune.network.layers import is_layer
-from edgeprune.pipeline.baseline import DEFAULT_EPOCHS, RATES
+from edgeprune.pipeline.baseline import DEFAULT_EPOCHS
 from edgeprune.prune.sparsity import Masks, choose_masks, masked
 from edgeprune.recover.hardware import batch_size_for
 from edgeprune.recover.objective import Lesson
@@ -18,6 +18,8 @@ from edgeprune.studies.results import DENSE, REINITIALISED, TICKET
 
 # Where each norm's arguments start: its scale, its shift, and any running mean and variance.
 _NORMS = {"batch_norm": 1, "instance_norm": 1, "layer_norm": 2, "group_norm": 2, "rms_norm": 2}
+
+RATE = 0.05  # Suits random weights. One rate for every arm, so that only the weights differ.
 
 
 def lottery(lab: Lab) -> None:
@@ -66,4 +68,4 @@ def _train(lab: Lab, net: Network, share: float, masks: Masks | None = None) -> 
     lesson = Lesson(dataset.task, dataset.train, views, batch_size_for(net))
     with lab.clock.step("train"):
         length = Length(recipe.time_budget or math.inf, epochs).part(share)
-        return fit(net, lesson, length, RATES[-1], recipe.seed, masks)
+        return fit(net, lesson, length, RATE, recipe.seed, masks)

@@ -21,10 +21,8 @@ def study(kind: str, recipe: Keys = None, **options: Any) -> Study:
     clock = Clock()
     design, asked = load_study(kind, recipe, options)
     target = load_target(asked.target)
-    if (asked.out.expanduser() / "preprocess.json").exists():
-        raise InputError(f"{asked.out} holds a model, which the study would replace. Give another --out.")
     with (
-        output_folder(asked.out, (asked.model, asked.weights, asked.data)) as out,
+        output_folder(asked.out, "study", (asked.model, asked.weights, asked.data)) as out,
         connect(target, asked.host) as device,
     ):
         if kind == "order" and "int8" not in device.target.precisions:

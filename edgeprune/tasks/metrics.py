@@ -18,6 +18,16 @@ def predicted_classes(output: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(output).any(1), -1, winners)
 
 
+def leads(output: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How far the true class's score is ahead of the best other. For a lone channel, only whether it is."""
+    scores, labels = output.reshape(len(output), -1), labels.ravel()
+    if scores.shape[1] == 1:
+        return np.where(predicted_classes(scores) == labels, 1.0, -1.0)
+    true = np.arange(scores.shape[1]) == labels[:, None]
+    lead = np.where(true, scores, -np.inf).max(1) - np.where(true, -np.inf, scores).max(1)
+    return np.nan_to_num(lead, nan=-1e30).clip(-1e30, 1e30).astype(np.float64)
+
+
 def matches(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """The share of each sample's predictions, one or a picture of them, that equal the truth."""
     shares = [(ours.reshape(len(ours), -1) == truth.reshape(len(ours), -1)).mean(1) for ours, truth in pairs]

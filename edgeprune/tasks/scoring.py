@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from edgeprune import progress
 from edgeprune.data import Arrays, Run, Split, Task
 from edgeprune.errors import InputError
-from edgeprune.tasks.metrics import closeness, matches, mean_iou, predicted_classes
+from edgeprune.tasks.metrics import closeness, leads, matches, mean_iou, predicted_classes
 
 Z = 1.96
+SOFTNESS = 0.2  # Of the typical lead.
 BATCH_VALUES = 1 << 21
 
 Results = Iterator[tuple[Arrays, Arrays]]
@@ -28,6 +29,8 @@ class Score(BaseModel):
     count: int
     chance: float | None = None  # what guessing would score; None without class labels
     per_sample: np.ndarray = Field(default_factory=lambda: np.empty(0), exclude=True, repr=False)
+    # Like `per_sample`, but a narrow win or miss counts in part. Paired differences have half the variance.
+    soft: np.ndarray = Field(default_factory=lambda: np.empty(0), exclude=True, repr=False)
 
 
 def evaluate(run: Run, split: Split, task: Task, reference: Run | None = None) -> Score:
@@ -38,11 +41,14 @@ def evaluate(run: Run, split: Split, task: Task, reference: Run | None = None) -
     if not split.labelled:
         winners = ((predicted_classes(ours[0]), predicted_classes(theirs[0])) for ours, theirs in results)
         return _score("top-1 agreement" if task == "classification" else "pixel agreement", matches(winners))
-    pairs = ((predicted_classes(ours[0]), labels[0]) for ours, labels in results)
     if task == "segmentation":
-        return _score("mIoU", *mean_iou(pairs))
-    guesses, labels = (np.concatenate(column) for column in zip(*pairs, strict=True))
-    return _score("top-1", matches([(guesses, labels)]), 100 / max(len(np.unique(labels)), 2))
+        return _score("mIoU", *mean_iou((predicted_classes(ours[0]), labels[0]) for ours, labels in results))
+    columns = ((predicted_classes(ours[0]), labels[0], leads(ours[0], labels[0])) for ours, labels in results)
+    guesses, labels, lead = (np.concatenate(column) for column in zip(*columns, strict=True))
+    score = _score("top-1", matches([(guesses, labels)]), 100 / max(len(np.unique(labels)), 2))
+    return score.model_copy(
+        update={"soft": 50 + 50 * np.tanh(lead / (SOFTNESS * np.median(abs(lead)) + 1e-30))}
+    )
 
 
 def check_above_chance(score: Score) -> None:
@@ -85,5 +91,12 @@ def _score(metric: str, points: np.ndarray, chance: float | None = None) -> Scor
         margin = Z * np.sqrt(count * value * (100 - value) + (50 * Z) ** 2) / (count + Z**2)
     value, low, high = np.clip([value, centre - margin, centre + margin], 0, 100).tolist()
     return Score(
-        metric=metric, value=value, low=low, high=high, count=count, chance=chance, per_sample=points
+        metric=metric,
+        value=value,
+        low=low,
+        high=high,
+        count=count,
+        chance=chance,
+        per_sample=points,
+        soft=points,
     )

@@ -46,6 +46,7 @@ def compare(version, has):
 
 
 @pytest.mark.parametrize("version", ["8.2", "8.5", "8.6", "10.3", "10.13", "11.0"])
+@pytest.mark.upstream
 def test_tensorrt_double_against_its_bindings_source(version):
     text = source("EDGEPRUNE_TEST_TENSORRT_GIT", f"release/{version}", "python/src")
     blocks = re.split(r"py::(?:class_|enum_)<", text)
@@ -66,6 +67,7 @@ def test_rtx_double_against_the_installed_package():
     )
 
 
+@pytest.mark.upstream
 def test_pycuda_double_against_its_bindings_source():
     text = source("EDGEPRUNE_TEST_PYCUDA_GIT", "HEAD", "src/wrapper/wrap_cudadrv.cpp")
     bound = set(re.findall(r'(?:\(\s*"|DEF_SIMPLE_\w+\()(\w+)', text))

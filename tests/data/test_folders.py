@@ -82,11 +82,12 @@ def test_an_unlabelled_test_folder_is_not_used_as_val(tmp_path, inner):
     assert (len(dataset.val), dataset.val.labelled, dataset.classes) == (3, True, ("a", "b", "c"))
 
 
-def test_a_copy_has_the_same_fingerprint_and_an_edit_does_not(tmp_path):
-    shutil.copytree(class_folders(tmp_path / "one", "abc"), tmp_path / "two", copy_function=shutil.copy)
-    assert opened(tmp_path / "one").fingerprint == opened(tmp_path / "two").fingerprint
-    save(tmp_path / "two/a/0.png", noise(8, 8, 3))
-    assert opened(tmp_path / "one").fingerprint != opened(tmp_path / "two").fingerprint
+def test_an_edit_changes_the_fingerprint(tmp_path):
+    folder = class_folders(tmp_path / "one", "abc")
+    before = opened(folder).fingerprint
+    assert opened(folder).fingerprint == before
+    save(folder / "a/0.png", noise(8, 8, 3))
+    assert opened(folder).fingerprint != before
 
 
 def test_a_saved_class_list_maps_folders_by_name(tmp_path):

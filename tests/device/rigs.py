@@ -12,8 +12,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from edgeprune.device.options import FP32_NODES_KEY, PRECISION_KEY
-from edgeprune.target import load_target
+from edgeprune.target import FP32_NODES_KEY, PRECISION_KEY, load_target
 
 DOUBLES = Path(__file__).parents[1] / "doubles"
 WIDTH = 32

@@ -11,7 +11,7 @@ from torch import nn
 from edgeprune import graph, quantize
 from edgeprune.errors import InputError
 from edgeprune.quantize import forms
-from edgeprune.target import targets
+from edgeprune.target import check_precision, targets
 from tests.graph.builders import (
     CPU,
     NANO,
@@ -123,7 +123,7 @@ def test_the_cpu_form_is_refused_for_tensorrt():
 def test_a_board_with_no_int8_gets_fp16():
     assert compressed(residual(), pictures(), NANO, precision="auto").precision == "fp16"
     with pytest.raises(InputError, match="jetson-nano does not run int8"):
-        quantize.check_precision(NANO, "int8")
+        check_precision(NANO, "int8")
 
 
 def loud(gain):

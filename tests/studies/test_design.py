@@ -4,6 +4,7 @@ import pytest
 
 import edgeprune
 from edgeprune.errors import InputError
+from edgeprune.pipeline.folder import output_folder
 from edgeprune.studies.design import load_study
 
 SOURCES = {"model": "timm:resnet18", "data": "digits", "target": "cpu"}
@@ -49,6 +50,7 @@ def test_a_study_shares_the_recipe_file_but_not_its_goal_or_folder():
 
 
 def test_a_study_never_replaces_a_build(tmp_path):
-    (tmp_path / "preprocess.json").write_text("{}")
-    with pytest.raises(InputError, match="holds a model"):
+    with output_folder(tmp_path, "build", ()) as out:
+        out.publish()
+    with pytest.raises(InputError, match="results of a build"):
         edgeprune.study("order", **SOURCES, out=tmp_path)

@@ -1,0 +1,40 @@
+"""Finds a learning rate by short trials. The best one varies tenfold with the model and the damage done."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache
+
+from torch import Tensor
+
+from edgeprune.network import Network
+from edgeprune.recover.objective import Lesson
+from edgeprune.recover.training import Length, fit
+
+RATES = (0.0013, 0.004, 0.012, 0.036, 0.1)
+TRIAL_STEPS = 24
+TRIAL_SHARE = 0.04  # The most of the time for each trial.
+LONG_RUN = 0.8  # A long training does best a little below the rate that wins a short one.
+
+
+def best_rate(
+    net: Network,
+    lesson: Lesson,
+    length: Length,
+    loss: Callable[[Network], float],
+    seed: int,
+    masks: Mapping[str, Tensor] | None = None,
+) -> float:
+    """Climbs from the middle rate towards the one whose trial ends with the least `loss`."""
+    trial = Length(length.seconds * TRIAL_SHARE, TRIAL_STEPS / lesson.steps_per_epoch)
+
+    @cache
+    def result(index: int) -> float:
+        return (
+            loss(fit(net, lesson, trial, RATES[index], seed, masks)) if 0 <= index < len(RATES) else math.inf
+        )
+
+    index = len(RATES) // 2
+    step = 1 if result(index + 1) < result(index) else -1
+    while result(index + step) < result(index):
+        index += step
+    return RATES[index] * LONG_RUN

@@ -1,0 +1,108 @@
+"""The structures that break pruners. Each maps WIDTH channels of an 8 x 8 picture to the same."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.nets import Net, conv, residual
+
+WIDTH = W = 16
+
+
+def c2f(m, x):
+    parts = list(m.a(x).chunk(2, 1))
+    return m.out(torch.cat([*parts, m.inner(parts[1])], 1))
+
+
+def res2net(m, x):
+    first, second, third = m.a(x).split([8, 8, 12], 1)
+    first = m.b(first)
+    return m.out(torch.cat([first, m.c(first + second), third], 1))
+
+
+def shuffle(m, x):
+    kept, changed = x.chunk(2, 1)
+    both = torch.cat([kept, m.a(changed)], 1)
+    return both.view(-1, 2, W // 2, 8, 8).transpose(1, 2).contiguous().view(-1, W, 8, 8)
+
+
+def attention(m, x):
+    tokens = x.flatten(2).transpose(1, 2)
+    q, k, v = m.qkv(tokens).reshape(len(x), 64, 3, 4, 6).permute(2, 0, 3, 1, 4).unbind(0)
+    mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(x), 64, 24)
+    return (tokens + m.out(mixed)).transpose(1, 2).reshape(x.shape)
+
+
+def yolo_attention(m, x):
+    q, k, v = m.qkv(x).view(len(x), 4, 8, 64).split([2, 2, 4], 2)
+    weights = (q.transpose(-2, -1) @ k * 0.5 + m.bias).softmax(-1)
+    return m.out((v @ weights.transpose(-2, -1)).view(-1, W, 8, 8) + m.place(v.reshape(-1, W, 8, 8)))
+
+
+def hand_norm(m, x):
+    y = m.a(x)
+    return m.out(y / y.square().mean(1, keepdim=True).add(1).sqrt() * m.scale[:, None, None])
+
+
+def gated(m, x):
+    first, second = m.a(x).chunk(2, 1)
+    return m.out(first * second.sigmoid())
+
+
+def gate(width):
+    return nn.Sequential(
+        nn.AdaptiveAvgPool2d(1), nn.Conv2d(width, 8, 1), nn.SiLU(), nn.Conv2d(8, width, 1), nn.Sigmoid()
+    )
+
+
+def vector(*shape):
+    return nn.Parameter(torch.rand(*shape) + 0.5)
+
+
+BLOCKS = {
+    "residual": lambda: residual(W),
+    "c2f": lambda: Net(c2f, a=conv(W, 24, 1), inner=residual(12), out=conv(36, W, 1)),
+    "res2net": lambda: Net(res2net, a=conv(W, 28, 1), b=conv(8, 8), c=conv(8, 8), out=conv(28, W, 1)),
+    "concat with itself": lambda: Net(
+        lambda m, x: m.a(torch.cat([x, x, F.max_pool2d(x, 3, 1, 1)], 1)), a=conv(3 * W, W)
+    ),
+    "slices": lambda: Net(lambda m, x: m.a(x[:, :10]) + m.b(x[:, 6:]), a=conv(10, W), b=conv(10, W)),
+    "depthwise": lambda: nn.Sequential(conv(W, W, groups=W), conv(W, W, 1)),
+    "depthwise, doubling": lambda: nn.Sequential(conv(W, 2 * W, groups=W), conv(2 * W, W, 1)),
+    "many groups": lambda: nn.Sequential(conv(W, 32, 1), conv(32, 32, groups=8), conv(32, W, 1)),
+    "two groups": lambda: nn.Sequential(conv(W, 24, groups=2), conv(24, W, 1)),
+    "spatial gate": lambda: Net(lambda m, x: x * m.a(x).sigmoid(), a=nn.Conv2d(W, 1, 3, padding=1)),
+    "squeeze-excite": lambda: Net(lambda m, x: x * m.gate(x), gate=gate(W)),
+    "gated": lambda: Net(gated, a=conv(W, 24), out=conv(12, W)),
+    "channel shuffle": lambda: nn.Sequential(*(Net(shuffle, a=conv(W // 2, W // 2)) for _ in range(2))),
+    "pixel shuffle": lambda: nn.Sequential(conv(W, 32, stride=2), nn.PixelShuffle(2), conv(8, W)),
+    "transposed": lambda: nn.Sequential(conv(W, 12, stride=2), nn.ConvTranspose2d(12, W, 2, 2)),
+    "upsampled": lambda: nn.Sequential(conv(W, 12, stride=2), nn.Upsample(scale_factor=2), conv(12, W)),
+    "one-dimensional": lambda: Net(
+        lambda m, x: m.a(x.flatten(2)).view(x.shape), a=nn.Conv1d(W, W, 3, padding=1)
+    ),
+    "three-dimensional": lambda: Net(
+        lambda m, x: m.a(x.unsqueeze(2)).squeeze(2), a=nn.Conv3d(W, W, 3, padding=1)
+    ),
+    "group norm": lambda: nn.Sequential(conv(W, 24), nn.GroupNorm(8, 24), nn.PReLU(24), conv(24, W)),
+    "layer scale": lambda: Net(
+        lambda m, x: x + m.a(x) * m.scale.view(1, -1, 1, 1), a=conv(W, W), scale=vector(W)
+    ),
+    "hand-written norm": lambda: Net(hand_norm, a=conv(W, 12), scale=vector(12), out=conv(12, W)),
+    "used twice": lambda: Net(lambda m, x: m.a(m.a(x)), a=conv(W, W)),
+    "attention": lambda: Net(attention, qkv=nn.Linear(W, 72), out=nn.Linear(24, W)),
+    "yolo attention": lambda: Net(
+        yolo_attention,
+        qkv=conv(W, 32, 1),
+        bias=vector(4, 64, 64),
+        place=conv(W, W, groups=W),
+        out=conv(W, W, 1),
+    ),
+    "same padding": lambda: nn.Sequential(
+        nn.Conv2d(W, 12, 2, padding="same"), nn.Conv2d(12, W, 3, padding="same")
+    ),
+    "max gate": lambda: Net(
+        lambda m, x: x * m.a(F.adaptive_max_pool2d(x, 1)).expand_as(x), a=nn.Conv2d(W, W, 1)
+    ),
+    "unknown op": lambda: Net(lambda m, x: m.b(m.a(x).sort(1)[0]), a=conv(W, 12), b=conv(12, W)),
+}

@@ -1,0 +1,193 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from edgeprune import network
+from edgeprune.errors import InputError
+from edgeprune.network.layers import fold_batch_norms, layer_name, layers_of, total_macs, widths_of
+from edgeprune.prune import allocation, cost
+from edgeprune.prune.channels import Group, analyse
+from edgeprune.prune.factoring import Factoring
+from edgeprune.prune.resolution import resized, working_size
+from edgeprune.prune.sparsity import choose_masks, masked
+from edgeprune.prune.survey import Limits, Student, Survey
+from edgeprune.recover.matching import OutputMatch
+from tests.nets import Net, classifier, conv
+
+X = torch.randn(64, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+PRICES = cost.typical_prices(gpu=False)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def probe(net):
+    return OutputMatch("unlabelled", [net(X).detach()], 1).probe
+
+
+def surveyed(module, criterion="obs", alignment=1, caps=None):
+    net = network.capture(module, (X,))
+    return Survey(
+        Student.of(net), Limits(alignment, caps or {}), [(x,) for x in X.split(16)], probe(net), criterion
+    )
+
+
+def outputs(student):
+    return {layer_name(node): widths_of(node)[1] for node in layers_of(student.net)}
+
+
+def error(net, dense):
+    return float((net(X) - dense(X)).norm() / dense(X).norm())
+
+
+def test_obs_keeps_one_of_each_pair_of_twins_and_loses_almost_nothing():
+    module = nn.Sequential(nn.Conv2d(3, 12, 3), nn.ReLU(), nn.Conv2d(12, 4, 3))
+    module[0].weight.data[6:], module[0].bias.data[6:] = (
+        3 * module[0].weight.data[:6],
+        3 * module[0].bias.data[:6],
+    )
+    survey = surveyed(module)
+    student = survey.cut(survey.at_ratio(0.5, "local"))
+    kept = next(iter(student.kept.values()))
+    assert (kept[:6] ^ kept[6:]).all()
+    assert error(student.net, module) < 0.03
+    by_norm = surveyed(module, "l2")
+    assert error(by_norm.cut(by_norm.at_ratio(0.5, "local")).net, module) > 0.1
+
+
+@pytest.mark.parametrize("criterion", ["obs", "taylor", "l1", "l2", "bn"])
+def test_every_criterion_finds_the_channels_that_do_nothing(criterion):
+    module = nn.Sequential(conv(3, 8), nn.Conv2d(8, 4, 3)).eval()
+    idle = torch.tensor([1, 4, 5, 7])
+    module[0][0].weight.data[idle] *= 1e-3
+    module[0][1].weight.data[idle] *= 1e-3
+    module[1].weight.data[:, idle] *= 1e-3
+    survey = surveyed(module, criterion)
+    assert not next(iter(survey.cut(survey.at_ratio(0.5, "local")).kept.values()))[idle].any()
+
+
+@pytest.mark.parametrize("criterion", ["l1", "obs"])
+def test_a_global_threshold_does_not_gut_a_layer_with_small_weights(criterion):
+    module = nn.Sequential(*(nn.Conv2d(a, b, 3) for a, b in [(3, 32), (32, 32), (32, 32), (32, 2)]))
+    module[1].weight.data *= 0.01
+    module[2].weight.data *= 0.01
+    survey = surveyed(module, criterion)
+    left = list(outputs(survey.cut(survey.at_ratio(0.5, "global"))).values())[:3]
+    assert sum(left) == 48 and min(left) >= 5 and len(set(left)) > 1
+
+
+@pytest.mark.parametrize("scope", ["local", "global"])
+def test_caps_hold_over_several_rounds(scope):
+    student = Student.of(network.capture(classifier(), (X,)))
+    limits = Limits.of(student.net, 1, exclude=["2"], caps={"1.body.0": 0.25})
+    for ratio in (0.4, 0.7):
+        survey = Survey(student, limits, [], None, "l2")
+        student = survey.cut(survey.at_ratio(ratio, scope))
+    assert (
+        outputs(student)["2.0"] == 64
+        and outputs(student)["1.body.0.0"] >= 24
+        and outputs(student)["0.0"] < 16
+    )
+
+
+def test_a_mistyped_layer_gets_a_suggestion():
+    with pytest.raises(InputError, match=r"Did you mean '1\.body\.0\.0'"):
+        Limits.of(network.capture(classifier(), (X,)), 1, ["1.boddy.0.0"], {})
+
+
+def test_ratios_give_aligned_widths_where_the_layer_is_wide_enough():
+    random = np.random.default_rng(0)
+    for _ in range(500):
+        size, ratio, alignment = (
+            int(random.integers(1, 600)),
+            random.uniform(0, 0.95),
+            int(random.choice([8, 16, 32])),
+        )
+        count = allocation.at_ratio(Group((), np.arange(size), 1), ratio, alignment)
+        assert 1 <= count <= size and abs(count - size * (1 - ratio)) <= alignment / 2
+        if size >= 2 * alignment and size * (1 - ratio) >= alignment:
+            assert count == size or count % alignment == 0
+
+
+def test_each_plan_is_faster_than_the_last_and_predicts_its_own_network():
+    survey = surveyed(classifier(64), alignment=16)
+    plans = list(survey.plans(survey.student.net, PRICES))
+    assert np.all(np.diff([plan.latency_ms for plan in plans]) < 0) and plans[-1].dropped
+    for plan in plans[::3]:
+        net = survey.cut(plan).net
+        assert cost.Workload(net, analyse(net)).by_kind() @ PRICES == pytest.approx(plan.latency_ms)
+
+
+def test_prices_are_learnt_from_timings():
+    random = np.random.default_rng(0)
+    true, work = (
+        3 * PRICES * random.uniform(0.5, 2, len(PRICES)),
+        random.uniform(0, 1, (40, len(PRICES))) ** 4 / PRICES,
+    )
+    fitted = cost.fitted_prices(PRICES, work[:30], work[:30] @ true)
+    np.testing.assert_allclose(work[30:] @ fitted, work[30:] @ true, rtol=0.05)
+
+
+@pytest.mark.parametrize("size, stride", [(3, 1), (3, 2), (1, 1), (5, 2)])
+def test_a_layer_of_low_rank_is_split_without_loss(size, stride):
+    layer = nn.Conv2d(96, 96, size, stride, size // 2)
+    layer.weight.data = (
+        torch.einsum("rih,orw->oihw", torch.randn(12, 96, size), torch.randn(96, 12, size)) / 100
+    )
+    net = fold_batch_norms(network.capture(nn.Sequential(conv(3, 96), layer), (X,)))
+    thin = Factoring(net, [(x,) for x in X.split(32)], probe(net), ()).saving(1e9, PRICES, 16)
+    assert total_macs(thin) < total_macs(net) / 1.8 and error(thin, net) < 1e-3
+    assert total_macs(Factoring(net, [], probe(net), {"1"}).saving(1e9, PRICES, 16)) == total_macs(net)
+
+
+def test_a_lower_resolution_keeps_the_input_and_needs_a_graph_that_allows_it():
+    net = network.capture(classifier(), (X,))
+    small = resized(resized(net, (12, 12)), (8, 8))
+    assert (
+        working_size(small) == (8, 8)
+        and small(X).shape == (64, 4)
+        and total_macs(small) < total_macs(net) / 3.9
+    )
+    assert (
+        resized(network.capture(nn.Sequential(conv(3, 4), nn.Flatten(), nn.Linear(1024, 2)), (X,)), (8, 8))
+        is None
+    )
+    assert resized(network.capture(conv(3, 4), (X,)), (8, 8)) is None
+
+
+def mlp(tied):
+    parts = {"a": nn.Linear(784, 128), "b": nn.Linear(128, 64), "c": nn.Linear(64, 10)}
+    parts |= {"d": nn.Linear(64, 64), "e": nn.Linear(64, 64)}
+    parts["e"].weight = parts["d"].weight
+    middle = (lambda m, x: m.e(m.d(x).relu())) if tied else (lambda m, x: x)
+    return network.capture(
+        Net(lambda m, x: m.c(middle(m, m.b(m.a(x).relu()).relu())), **parts), (torch.zeros(1, 784),)
+    )
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("scope", ["local", "global"])
+def test_unstructured_sparsity_is_exact(scope, tied):
+    net = mlp(tied)
+    weights = [
+        weight for weight in masked(net, choose_masks(net, 0.5, scope)).parameters() if weight.ndim == 2
+    ]
+    shares = [float((weight == 0).float().mean()) for weight in weights]
+    assert len(weights) == 3 + tied
+    assert np.average(shares, weights=[weight.numel() for weight in weights]) == pytest.approx(0.5, abs=0.01)
+    assert (
+        np.ptp(shares) > 0.1 if scope == "global" else shares == pytest.approx([0.5] * len(shares), abs=0.01)
+    )
+
+
+def test_two_of_four_keeps_the_larger_inputs_at_each_kernel_position():
+    net = network.capture(classifier(), (X,))
+    masks = choose_masks(net, "2:4", "local")
+    assert "0.0.weight" not in masks  # Three input channels.
+    mask, sizes = (
+        t.unflatten(1, (-1, 4)) for t in (masks["2.0.weight"], net.state_dict()["2.0.weight"].abs())
+    )
+    assert (mask.sum(2) == 2).all() and (sizes.where(mask, 9).amin(2) >= sizes.where(~mask, 0).amax(2)).all()
