@@ -90,7 +90,7 @@ class Report(BaseModel):
     device: dict[str, Any]
     versions: dict[str, str]
     notes: list[str]
-    folder: Path = Field(Path(), exclude=True)  # Where the results are.
+    folder: Path = Field(default=Path(), exclude=True)  # Where the results are.
 
     @property
     def passed(self) -> bool:

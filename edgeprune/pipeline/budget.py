@@ -8,7 +8,6 @@ import torch
 
 from edgeprune import network
 from edgeprune.network import Network
-from edgeprune.recipe import Recipe
 from edgeprune.recover.hardware import autocast, batch_size_for, placed
 
 SCORING_SHARE = 0.15  # For the baseline's pass over the held-out split.
@@ -19,10 +18,9 @@ DENSE_EPOCHS = 4  # A pruned model gets several times as many in the same time.
 MIN_SECONDS, MAX_SECONDS = 60, 1800
 
 
-def finishing_seconds(spent: Mapping[str, float], recipe: Recipe) -> float:
-    """What the steps after pruning will take, going by what they took for the dense model."""
-    smaller = 0.55 if recipe.searches else (1 - (recipe.ratio or 0)) ** 1.5
-    return 0.6 * spent["export"] + spent["quantize"] + smaller * spent["score"] + MEASURING_SECONDS + 4
+def finishing_seconds(spent: Mapping[str, float]) -> float:
+    """What the steps after pruning will take, scoring apart, going by what they took for the dense model."""
+    return 0.7 * spent["export"] + spent["quantize"] + MEASURING_SECONDS + 4
 
 
 def default_seconds(dense: Network, samples: int) -> int:

@@ -133,8 +133,10 @@ class Build:
         """Pruning gets all but what the later stages will need, going by what they took for the dense model."""
         if self.seconds is None:
             return Schedule(epochs=self.recipe.epochs)
-        later = budget.finishing_seconds(self.clock.seconds, self.recipe)
-        return Schedule(self.clock.started + 0.99 * self.seconds - later, self.recipe.epochs)
+        later = budget.finishing_seconds(self.clock.seconds)
+        return Schedule(
+            self.clock.started + 0.99 * self.seconds - later, self.recipe.epochs, self.clock.seconds["score"]
+        )
 
     def _gains_nothing(self, stages: list[Stage]) -> bool:
         if not (self.recipe.searches and self.pruned.trials):

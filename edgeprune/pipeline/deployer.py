@@ -32,7 +32,7 @@ class Deployer:
     def to_onnx(self, model: Network | onnx.ModelProto) -> onnx.ModelProto:
         """Float32, simplified, and in the target's opset and operators."""
         if isinstance(model, onnx.ModelProto):
-            outputs = graph.Runner(model)(self._samples)
+            outputs: Arrays = graph.Runner(model)(self._samples)
         else:
             with torch.no_grad():
                 tensors = network.flatten(model(*map(torch.tensor, self._samples)))

@@ -29,8 +29,10 @@ class OutputMatch:
             for a, b, spread in zip(ours, theirs, self.spreads, strict=True)
         ]
         if self.classes:
-            logs = (self._logits(scores[0]).log_softmax(1) for scores in (ours, theirs))
-            losses[0] = F.kl_div(*logs, log_target=True, reduction="none").sum(1).mean() * self.temperature**2
+            guess, wanted = (self._logits(scores[0]).log_softmax(1) for scores in (ours, theirs))
+            losses[0] = (
+                F.kl_div(guess, wanted, log_target=True, reduction="none").sum(1).mean() * self.temperature**2
+            )
         return torch.stack(losses).sum()
 
     def probe(self, outputs: Sequence[Tensor]) -> Tensor:

@@ -17,7 +17,7 @@ from edgeprune.recover.views import View, Views
 from edgeprune.tasks.losses import label_loss
 
 FEATURE_WEIGHT = 40.0
-FIT_BATCHES = 8
+FIT_BATCHES, MAX_FIT_VALUES = 8, 1 << 24
 
 
 class Lesson(NamedTuple):
@@ -74,13 +74,13 @@ class Objective(nn.Module):
 
     @torch.no_grad()
     def _fitted_matches(self, teacher: Teacher) -> list[FeatureMatch]:
-        pairs, size = [], teacher.batch_size
-        for indices in np.split(
-            np.arange(min(len(teacher.split), FIT_BATCHES * size)), range(size, FIT_BATCHES * size, size)
-        ):
-            if len(indices) and sum(part.numel() for ours, _ in pairs for part in ours) < 1 << 24:
-                inputs = to_tensors(teacher.split.batch(indices).inputs)
-                with autocast():
-                    pairs.append((self.net(*inputs)[1], teacher.targets(indices, View(), inputs).features))
+        pairs: list[tuple[list[Tensor], list[Tensor]]] = []
+        rows = np.arange(min(len(teacher.split), FIT_BATCHES * teacher.batch_size))
+        for indices in np.array_split(rows, math.ceil(len(rows) / teacher.batch_size)):
+            inputs = to_tensors(teacher.split.batch(indices).inputs)
+            with autocast():
+                pairs.append((self.net(*inputs)[1], teacher.targets(indices, View(), inputs).features))
+            if len(pairs) * sum(part.numel() for part in pairs[0][0]) > MAX_FIT_VALUES:
+                break
         ours, theirs = (map(torch.cat, zip(*side, strict=True)) for side in zip(*pairs, strict=True))
         return list(map(FeatureMatch, ours, theirs))

@@ -96,9 +96,8 @@ class Teacher:
         """A mirrored cat is a cat, but a mirrored road sign may be another sign. The dense network knows which."""
         if not self.split.images or len(batches[0]) > 1:
             return Views()
-        if (
-            not self.match.classes
-        ):  # Labels such as angles would go stale; the teacher's own answers never do.
+        if not self.match.classes:
+            # Labels such as angles would go stale; the teacher's own answers never do.
             return Views(shift=not self.split.labelled, mirror=not self.split.labelled)
         margin = -scores.topk(2, dim=1).values.diff(dim=1)[:, 0]
         sure = torch.where(margin >= margin.median(), scores.argmax(1), -1)

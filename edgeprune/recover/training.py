@@ -49,6 +49,8 @@ def fit(
     optimizer, device = Soap(objective.parameters()), best_device()
     scaler = torch.amp.GradScaler(device.type, enabled=fast_dtype(device) == torch.float16)
     held = [(objective.net.get_parameter(name), mask.to(device)) for name, mask in (masks or {}).items()]
+    for weight, mask in held:
+        weight.register_hook(mask.mul)
     with progress.bar("Training", 1) as report:
         for step, (indices, batch) in enumerate(_batches(lesson, random)):
             done = max(step / steps, (time.monotonic() - started) / length.seconds)
@@ -63,8 +65,6 @@ def fit(
                 continue
             optimizer.zero_grad()
             scaler.scale(loss).backward()
-            for weight, mask in held:
-                weight.grad *= mask
             scaler.step(optimizer)
             scaler.update()
             for weight, mask in held:

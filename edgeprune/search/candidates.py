@@ -69,7 +69,8 @@ class Candidates:
         random, nets = np.random.default_rng(0), []
         groups, alignment = self._survey.channels.groups, self._coach.limits.alignment
         for index in range(count):
-            slope = np.linspace(*((0.8, 0), (0, 0.8), (0.7, 0.7))[index % 3], len(groups))
+            first, last = ((0.8, 0.0), (0.0, 0.8), (0.7, 0.7))[index % 3]
+            slope = np.linspace(first, last, len(groups))
             cuts = np.clip(slope + random.uniform(-0.15, 0.15, len(groups)), 0, 0.99)
             options = (allowed_counts(group, alignment) for group in groups)
             plan = Plan(

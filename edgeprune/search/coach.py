@@ -27,6 +27,8 @@ from edgeprune.recover.training import Length, fit
 
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
+TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
+SAFE_RATE = 0.004
 LATER_ROUNDS = 0.8  # Of the last round's learning rate.
 
 
@@ -48,6 +50,7 @@ class Coach:
         self.teacher = Teacher(dense, self.task, rest if len(rest) else self.aside, recipe.temperature)
         self.judging_seconds = 0.0  # What the last score took.
         self._last: tuple[Network, tasks.Score] | None = None
+        self._whole = Length()  # Of all the training to come.
         self._rate: float | None = None
         self._random = np.random.default_rng(recipe.seed)
 
@@ -75,6 +78,7 @@ class Coach:
 
     def prepare(self, length: Length) -> None:
         """Have the dense network answer once, if that pays within a training of this length."""
+        self._whole = length
         self.drop(self.dense)  # Now, so that later rounds know how long judging takes.
         if self.recipe.distill_weight and length.epochs > 1 and length.seconds > 0:
             self.teacher.remember(length.seconds * TEACHER_SHARE)
@@ -88,10 +92,19 @@ class Coach:
         """Fine-tune. The start is kept if the result is worse."""
         if min(length) <= 0:
             return student
-        lesson, before, started = self.lesson(), self.distance(student.net), time.monotonic()
+        lesson, started = self.lesson(), time.monotonic()
+        before = self.distance(student.net)
+        probing_seconds = time.monotonic() - started
         if self._rate is None:
-            self._rate = best_rate(student.net, lesson, length, self.distance, self._seed(), masks)
-            length = length._replace(seconds=max(length.seconds - (time.monotonic() - started), 1e-3))
+            affordable = TRIALS_COST * probing_seconds < min(self._whole.seconds / 4, 0.8 * length.seconds)
+            self._rate = (
+                best_rate(student.net, lesson, Length(), self.distance, self._seed(), masks)
+                if affordable
+                else SAFE_RATE
+            )
+        length = length._replace(seconds=length.seconds - (time.monotonic() - started) - probing_seconds)
+        if length.seconds <= 0:
+            return student
         trained = fit(student.net, lesson, length, self._rate, self._seed(), masks)
         self._rate *= LATER_ROUNDS
         # Training on labels may rightly lead away from the dense network, so the score has the last word.

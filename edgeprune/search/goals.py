@@ -16,6 +16,7 @@ ACCURACY_ROUNDS = (0.2, 0.35, 1.0)
 AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it holds when measured again.
 CORRECTIONS = 4
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
+CUT_COST = 10  # An optional step must leave the time of this many surveys.
 MARGIN = 1.0  # Standard errors kept in hand.
 # The first cut deepens in strides, while its expected loss is within reach of the goal.
 STRIDE, FIRST_CUT_REACH, FIRST_CUT_SHARE = 1.25, 1.5, 0.06
@@ -26,7 +27,9 @@ class Search:
     def __init__(self, coach: Coach, schedule: Schedule, latency: LatencyModel) -> None:
         self.coach, self.schedule, self.latency = coach, schedule, latency
         self.attempts: list[Attempt] = []
+        started = time.monotonic()
         self._dense = Candidates(coach, Student.of(coach.dense), latency, schedule.trains)
+        self._survey_seconds = time.monotonic() - started
         coach.prepare(schedule.left())
         if latency.measures:
             affordable = schedule.seconds * TIMING_SHARE / max(latency.seconds_per_timing, 1e-3)
@@ -37,10 +40,10 @@ class Search:
         student, now_ms = Student.of(self.coach.dense), self.latency.dense_ms
         if now_ms <= goal_ms:
             return None
-        for time_share, way in LATENCY_ROUNDS:
+        for time_share, way in LATENCY_ROUNDS if self._affords(CUT_COST) else LATENCY_ROUNDS[-1:]:
             aim_ms = self.latency.dense_ms * (goal_ms * AIM / self.latency.dense_ms) ** way
             candidates = self._candidates(student)
-            candidate = candidates.factored(candidates.best(aim_ms / now_ms), aim_ms / now_ms)
+            candidate = self._refined(candidates, candidates.best(aim_ms / now_ms), aim_ms / now_ms)
             if way == 1:
                 candidate, now_ms = self._corrected(candidates, candidate, aim_ms)
             else:
@@ -56,12 +59,17 @@ class Search:
         safe, safe_ms, best = Student.of(self.coach.dense), self.latency.dense_ms, None
         student = self._first_cut(allowed, memorised)
         now_ms = self._timed(student)
-        for index, time_share in enumerate(ACCURACY_ROUNDS):
+        rounds = (
+            ACCURACY_ROUNDS
+            if self._affords(2 * CUT_COST)
+            else ACCURACY_ROUNDS[-2 if self._affords(CUT_COST) else -1 :]
+        )
+        for index, time_share in enumerate(rounds):
             student, drop = self._recover(student, now_ms, time_share, memorised)
             slack = allowed - drop.points - min(MARGIN * drop.error, allowed / 2)
             if slack >= 0 and now_ms <= safe_ms:
                 safe, safe_ms, best = student, now_ms, self.attempts[-1]
-            if not (rounds_left := len(ACCURACY_ROUNDS) - index - 1):
+            if not (rounds_left := len(rounds) - index - 1):
                 break
             # Longer training still wins some back, and each further cut costs more than the last.
             hope = self.schedule.trains * (0.1 * rounds_left) * max(drop.points, allowed / 2)
@@ -73,9 +81,16 @@ class Search:
                 student, now_ms, goal_ms = safe, safe_ms, min(goal_ms * MIN_STEP, math.sqrt(now_ms * safe_ms))
             if goal_ms < now_ms / MIN_STEP:
                 candidates, share = self._candidates(student), goal_ms / now_ms
-                student = candidates.factored(candidates.best(share), share).student
+                student = self._refined(candidates, candidates.best(share), share).student
                 now_ms = self._timed(student)
-        return best
+        within = [attempt for attempt in self.attempts if attempt.drop <= allowed]
+        return best or min(within, key=lambda attempt: attempt.drop, default=None)
+
+    def _affords(self, surveys: float) -> bool:
+        return self.schedule.seconds > surveys * self._survey_seconds
+
+    def _refined(self, candidates: Candidates, candidate: Candidate, share: float) -> Candidate:
+        return candidates.factored(candidate, share) if self._affords(CUT_COST) else candidate
 
     def _candidates(self, student: Student) -> Candidates:
         if student.net is self.coach.dense:
@@ -94,13 +109,13 @@ class Search:
             if deeper.share > share / MIN_STEP or deeper.harm * points_per_loss > FIRST_CUT_REACH * allowed:
                 break
             chosen, share = deeper, deeper.share
-        return self._dense.factored(chosen, share).student
+        return self._refined(self._dense, chosen, share).student
 
     def _corrected(
         self, candidates: Candidates, candidate: Candidate, aim_ms: float
     ) -> tuple[Candidate, float]:
         """Time the whole model and cut again, until it lands on the aim."""
-        tried = [(candidate, *self.latency.measure([candidate.student.net]))]
+        tried = [(candidate, self.latency.measure([candidate.student.net])[0])]
         while len(tried) <= CORRECTIONS and abs(tried[-1][1] / aim_ms - 1) > SLACK:
             last, last_ms = tried[-1]
             if self.latency.seconds_per_timing > self.schedule.seconds / (4 if last_ms > aim_ms else 20):
@@ -111,7 +126,7 @@ class Search:
                 following = candidates.best(share)
             if any(following.share == earlier.share for earlier, _ in tried):
                 break
-            tried.append((following, *self.latency.measure([following.student.net])))
+            tried.append((following, self.latency.measure([following.student.net])[0]))
         return min(tried, key=lambda pair: (max(pair[1], aim_ms * (1 + SLACK)), -pair[1]))
 
     def _timed(self, student: Student) -> float:
@@ -123,6 +138,7 @@ class Search:
     def _recover(
         self, student: Student, ms: float, time_share: float, memorised: float = 0
     ) -> tuple[Student, Drop]:
+        self.schedule.size = ms / self.latency.dense_ms
         if self.schedule.trains:
             student = self.coach.tune(student, self.schedule.take(time_share, self.coach.judging_seconds))
         else:

@@ -24,6 +24,7 @@ BN_PENALTY, BN_RATE = 0.5, 0.01
 def prune_to_ratio(coach: Coach, schedule: Schedule) -> list[Attempt]:
     """The model that each round ends with."""
     recipe, student, attempts = coach.recipe, Student.of(coach.dense), []
+    schedule.size = 1
     if recipe.bn_sparsity_epochs:
         student = _with_sparse_scales(coach, student, schedule)
     for done in range(1, recipe.rounds + 1):
@@ -52,6 +53,7 @@ def _cut(coach: Coach, student: Student, ratio: float, schedule: Schedule, last:
     recipe, survey = coach.recipe, coach.survey(student)
     student = survey.cut(survey.at_ratio(ratio, recipe.scope), compensate=recipe.repair == "refit")
     share = total_macs(student.net) / total_macs(coach.dense)
+    schedule.size = share**0.8  # Latency falls more slowly than the arithmetic.
     if last and share == 1:
         cause = (
             f"widths are kept to multiples of {coach.limits.alignment}, and within any caps. Raise --ratio"

@@ -18,13 +18,17 @@ class Attempt(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, deadline: float = math.inf, epochs: float | None = None) -> None:
-        self.deadline = deadline
+    def __init__(
+        self, deadline: float = math.inf, epochs: float | None = None, scoring_seconds: float = 0
+    ) -> None:
+        """`scoring_seconds` is what the dense model would need after the deadline; a smaller one needs less."""
+        self.deadline, self._scoring_seconds = deadline, scoring_seconds
         self.epochs = math.inf if epochs is None else epochs
+        self.size = 0.5  # The share of the dense model's work that the latest model does.
 
     @property
     def seconds(self) -> float:
-        return max(self.deadline - time.monotonic(), 0)
+        return max(self.deadline - self._scoring_seconds * self.size - time.monotonic(), 0)
 
     @property
     def trains(self) -> bool:

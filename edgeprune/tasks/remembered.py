@@ -14,7 +14,7 @@ class Remembered:
         self._bytes = 0
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        key = tuple(hashlib.sha256(array.ravel("K")).digest() for array in inputs)
+        key = tuple(hashlib.sha256(array.ravel("K").data).digest() for array in inputs)
         outputs = self._answers.get(key) or self._run(inputs)
         if key not in self._answers and self._bytes < MAX_BYTES:
             self._answers[key] = outputs

@@ -161,7 +161,8 @@ def command(*words, cwd):
 def test_train_then_build_from_a_recipe_on_the_command_line(stripes_file, tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n"
-        "def make(): return nn.Sequential(nn.Conv2d(3, 16, 5), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(16, 7))"
+        "def make(): return nn.Sequential(nn.Conv2d(3, 16, 5), nn.ReLU(), "
+        "nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(16, 7))"
     )
     trained = command("train", "--model", "net.py:make", "--data", stripes_file, "--epochs", 4, cwd=tmp_path)
     assert trained.returncode == 0, trained.stderr
