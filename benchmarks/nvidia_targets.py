@@ -46,6 +46,9 @@ def main(images, scratch):
                 deployer = Deployer(place, subject.dataset, recipe, scratch)
                 compressed = deployer.compress(deployer.to_onnx(subject.model), seconds=2)
                 saved = onnx.load(path := deployer.save(compressed.model))
+            # Weakly typed TensorRT is asked for FP16 by metadata, which TensorRT-RTX would rightly refuse.
+            del saved.metadata_props[:]
+            onnx.save(saved, path)
             with device.connect(load_target("rtx")) as rtx:
                 rtx.build_engine(path, scratch / "model.engine")
             opset = next(entry.version for entry in saved.opset_import if not entry.domain)

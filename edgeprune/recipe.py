@@ -97,9 +97,11 @@ class Source(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _switch_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _is_a_value(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("give a value, not true or false")
+        if isinstance(value, str) and not value.strip():  # As a path it would mean the current folder.
+            raise ValueError("give a value, or leave the key out")
         return value
 
 

@@ -37,6 +37,7 @@ def test_values_as_people_type_them(key, typed, value):
         ({"ratio": 50}, "less than 1"),
         ({"ratio": float("nan")}, "ratio"),
         ({"ratio": True}, "ratio"),
+        ({"data": ""}, "give a value"),
         ({"epochs": True}, "epochs"),
         ({"ratio": 0.5, "speedup": 2}, "one goal"),
         ({"time_budget": "5ms"}, "90s, 10m or 2h"),

@@ -137,3 +137,15 @@ def assemble(graph: fx.Graph, tensors: dict[str, Tensor], trainable: set[str]) -
 def clone(net: Network) -> Network:
     tensors = {name: tensor.clone() for name, tensor in net.state_dict().items()}
     return assemble(copy.deepcopy(net.graph), tensors, set(dict(net.named_parameters())))
+
+
+def moved(net: Network, device: torch.device) -> Network:
+    """A copy on that device, including the tensors that the graph makes as it runs."""
+    net = clone(net).to(device)
+    for node in net.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            node.args = tuple(device if isinstance(value, torch.device) else value for value in node.args)
+            if any(slot.name == "device" and slot.kwarg_only for slot in node.target._schema.arguments):
+                node.update_kwarg("device", device)
+    net.recompile()
+    return net

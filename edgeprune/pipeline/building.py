@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 import onnx
+import torch
 
 from edgeprune import graph, models, network, progress, quantize
 from edgeprune.data import write_preprocess
@@ -39,6 +40,7 @@ class Build:
         self.kept_at: Path | None = None
         self.seconds = recipe.time_budget
 
+    @torch.random.fork_rng(devices=[])
     def run(self) -> Report:
         reuse_freed_memory()
         pruning.check_request(self.recipe, self.dense, self.device.target)

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgeprune.data import Arrays, Run
-from edgeprune.network.core import Network, args_of, clone, flatten, op_name, shape_of
+from edgeprune.data import Arrays, Run, Split
+from edgeprune.network.core import Network, args_of, flatten, moved, op_name, shape_of
 from edgeprune.network.layers import groups_of, layers_of
 
+CPU = torch.device("cpu")
 MAX_BATCH_VALUES = 1 << 28  # Activations in one training batch.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -46,7 +47,7 @@ def reuse_freed_memory() -> None:
 
 def placed(net: Network) -> Network:
     """A copy on the best device, in the memory layout that its convolutions are quickest in."""
-    net = clone(net).to(best_device())
+    net = moved(net, best_device())
     for parameter in net.parameters():
         parameter.data = _laid_out(parameter.data)
     return net
@@ -76,6 +77,12 @@ def conv2d(picture: Tensor, *rest: Any) -> Tensor:
 
 def to_tensors(arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
     return tuple(_laid_out(torch.from_numpy(array).to(best_device())) for array in arrays)
+
+
+def sample_batches(split: Split, size: int) -> Iterator[tuple[Tensor, ...]]:
+    """The split's inputs in batches of even size, so that none holds a lone sample."""
+    for indices in np.array_split(np.arange(len(split)), math.ceil(len(split) / size)):
+        yield to_tensors(split.batch(indices).inputs)
 
 
 def _laid_out(tensor: Tensor) -> Tensor:

@@ -16,9 +16,9 @@ from torch import Tensor, fx
 
 from edgeprune import progress
 from edgeprune.data import Split
-from edgeprune.network.core import Network, annotate, args_of, op_name, shape_of, tensor_of
+from edgeprune.network.core import Network, annotate, args_of, moved, op_name, shape_of, tensor_of
 from edgeprune.network.layers import bias_of, channel_axis, is_dense, is_shared, layers_of, set_layer
-from edgeprune.recover.hardware import autocast, batch_size_for, placed, to_tensors
+from edgeprune.recover.hardware import CPU, autocast, batch_size_for, placed, to_tensors
 
 MAX_UNKNOWNS = 6000  # For each output channel. A wider layer has only its bias refitted.
 ROWS_PER_UNKNOWN = 12
@@ -82,7 +82,7 @@ def refit(
                     del held[index]
             set_layer(net, node, *regression.solve())
             report(done + 1)
-    return annotate(net.cpu())
+    return annotate(moved(net, CPU))
 
 
 def _sample(

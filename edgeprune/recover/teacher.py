@@ -12,7 +12,7 @@ from torch import Tensor
 from edgeprune import progress
 from edgeprune.data import Split, Task
 from edgeprune.network import Network
-from edgeprune.recover.hardware import autocast, batch_size_for, placed, to_tensors
+from edgeprune.recover.hardware import autocast, batch_size_for, placed, sample_batches, to_tensors
 from edgeprune.recover.matching import OutputMatch, with_features
 from edgeprune.recover.views import MAX_SHIFT, View, Views
 
@@ -35,7 +35,7 @@ class Teacher:
         self._net = placed(with_features(net))
         self._memory: list[Tensor] = []
         trial = split.sample(TRIAL_BATCHES * self.batch_size, 0)
-        batches = [to_tensors(batch.inputs) for batch in trial.batches(self.batch_size)]
+        batches = list(sample_batches(trial, self.batch_size))
         answers = [self.answer(inputs) for inputs in batches]
         self._example = answers[0]
         outputs = [torch.cat(parts) for parts in zip(*(answer.outputs for answer in answers), strict=True)]

@@ -31,6 +31,7 @@ class Length(NamedTuple):
         return Length(self.seconds * share, self.epochs * share)
 
 
+@torch.enable_grad()
 def fit(
     net: Network,
     lesson: Lesson,

@@ -17,7 +17,7 @@ from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.survey import Limits, Student, Survey
 from edgeprune.recipe import Recipe
-from edgeprune.recover.hardware import autocast, placed, runner, to_tensors
+from edgeprune.recover.hardware import autocast, placed, runner, sample_batches
 from edgeprune.recover.objective import Lesson
 from edgeprune.recover.rate import best_rate
 from edgeprune.recover.recalibrate import recalibrate
@@ -45,7 +45,7 @@ class Coach:
         self.limits = Limits.of(dense, alignment, recipe.exclude, recipe.cap)
         # A search decides by the data set aside; a ratio only checks that training did no harm.
         count = len(dataset.train)
-        aside = min(count // 8, 2500) if recipe.searches else min(count // 20, 400)
+        aside = min(count // 8, 2500 if recipe.searches else 400)
         rest, self.aside = dataset.train.partition(max(aside, 1), recipe.seed)
         self.teacher = Teacher(dense, self.task, rest if len(rest) else self.aside, recipe.temperature)
         self.judging_seconds = 0.0  # What the last score took.
@@ -74,7 +74,7 @@ class Coach:
         return student._replace(net=min((repaired, student.net), key=self.distance))
 
     def recalibrated(self, net: Network) -> Network:
-        return recalibrate(placed(net), self._batches(SURVEY_BATCHES)).cpu()
+        return recalibrate(net, self._batches(SURVEY_BATCHES))
 
     def prepare(self, length: Length) -> None:
         """Have the dense network answer once, if that pays within a training of this length."""
@@ -122,7 +122,10 @@ class Coach:
 
     def drop(self, net: Network) -> Drop:
         losses = self.dense_score.soft - self._score(net).soft
-        return Drop(float(losses.mean()), float(losses.std() / math.sqrt(len(losses))))
+        # One more lost sample is always possible, however well a few samples agree.
+        return Drop(
+            float(losses.mean()), math.hypot(losses.std() / math.sqrt(len(losses)), 100 / len(losses))
+        )
 
     @cached_property
     def dense_score(self) -> tasks.Score:
@@ -142,19 +145,12 @@ class Coach:
     @cached_property
     def _probes(self) -> list[tuple[tuple[Tensor, ...], list[Tensor]]]:
         size = self.teacher.batch_size
-        batches = (
-            to_tensors(batch.inputs) for batch in self.aside.sample(PROBE_BATCHES * size, 0).batches(size)
-        )
+        batches = sample_batches(self.aside.sample(PROBE_BATCHES * size, 0), size)
         return [(inputs, self.teacher.answer(inputs).outputs) for inputs in batches]
 
     def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
         size = self.teacher.batch_size
-        sample = self.teacher.split.sample(count * size, self._seed())
-        return (
-            to_tensors(batch.inputs)
-            for batch in sample.batches(size)
-            if len(batch.inputs[0]) == min(size, len(sample))
-        )
+        return sample_batches(self.teacher.split.sample(count * size, self._seed()), size)
 
     def _seed(self) -> int:
         return int(self._random.integers(2**31))

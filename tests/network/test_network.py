@@ -6,7 +6,7 @@ from torch import nn
 
 from edgeprune import network
 from edgeprune.errors import InputError
-from edgeprune.network.core import op_name
+from edgeprune.network.core import moved, op_name
 from edgeprune.network.layers import fold_batch_norms
 from tests.nets import Net, classifier, conv
 
@@ -44,6 +44,14 @@ def test_a_saved_network_equals_its_module_at_any_batch_size(name, tmp_path):
     assert type(outputs) is type(module(X[:1]))
     for got, *wanted in zip(*map(network.flatten, (outputs, *map(module, X.split(1)))), strict=True):
         torch.testing.assert_close(got, torch.cat(wanted), atol=1e-5, rtol=1e-4)
+
+
+def test_a_moved_network_makes_its_own_tensors_on_the_new_device():
+    module = Net(
+        lambda m, x: torch.cat([m.a(x), x.new_ones(len(x), 1, 8, 8), torch.zeros(len(x), 1, 8, 8)], 1),
+        a=conv(3, 8),
+    )
+    assert moved(network.capture(module, (X,)), torch.device("meta"))(X.to("meta")).shape == (5, 10, 8, 8)
 
 
 def test_capture_leaves_the_module_alone_and_trains_frozen_weights():

@@ -199,3 +199,11 @@ def test_inspect_gives_groups_blocks_and_reasons():
     found = edgeprune.inspect(model=classifier(), input_size=16)
     assert [group.layers for group in found.groups] == [("0.0", "1.body.1.0"), ("1.body.0.0",), ("2.0",)]
     assert found.layers[-1].frozen == "sets the shape of an output" and len(found.blocks) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_pruning_and_training_run_on_cuda(build):
+    torch.cuda.reset_peak_memory_stats()
+    assert build(epochs=2, max_drop=3).passed and build(ratio=None, speedup=1.3, epochs=1).trials
+    assert torch.cuda.max_memory_allocated() > 0
