@@ -186,8 +186,9 @@ def load_recipe(keys: Keys, options: dict[str, Any]) -> Recipe:
         if options.keys() & set(rivals):
             saved = {key: value for key, value in saved.items() if key not in rivals}
     values = saved | options
-    if missing := [f"--{key}" for key in ("model", "data", "target") if key not in values]:
-        validated(Recipe, {"model": "", "data": "", "target": ""} | values, str(file) if saved else "Options")
+    needed = ("model", "data", "target")
+    if missing := [f"--{key}" for key in needed if key not in values]:
+        validated(Recipe, dict.fromkeys(needed, "?") | values, str(file) if saved else "Options")
         raise InputError(f"Give {' and '.join(missing)}, as options or as keys of {FILE_NAME}.")
     return validated(Recipe, values, f"{file} and the options" if saved else "Options")
 

@@ -39,6 +39,7 @@ def outputs(student):
     return {layer_name(node): widths_of(node)[1] for node in layers_of(student.net)}
 
 
+@torch.no_grad()
 def error(net, dense):
     return float((net(X) - dense(X)).norm() / dense(X).norm())
 

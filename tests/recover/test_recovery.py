@@ -123,7 +123,7 @@ def test_pictures_are_mirrored_only_if_that_keeps_their_class(sided):
 def test_remembered_targets_equal_fresh_ones(trained, stripes_file):
     teacher = coach_for(trained, stripes_file).teacher
     teacher.remember()
-    rows = np.array([5, 700, 33])
+    rows = np.array([5, 600, 33])
     inputs = tuple(map(torch.from_numpy, teacher.split.batch(rows).inputs))
     remembered = teacher.targets(rows, View(), [torch.zeros_like(inputs[0])])
     torch.testing.assert_close(remembered.outputs, teacher.answer(inputs).outputs, atol=0.1, rtol=0.05)
