@@ -146,7 +146,10 @@ class _Regression:
         covariance = self.xx / self.rows - torch.outer(x_mean, x_mean)
         variance = covariance.diagonal()
         ridge = 0.005 + len(variance) / self.rows / 2
-        variance += ridge * variance + 1e-4 * (self.xx.diagonal().mean() / self.rows) + 1e-12
+        # The second part holds back inputs that seldom fire, whose variance in a sample says little.
+        variance += (
+            ridge * (variance + variance.mean()) + 1e-4 * (self.xx.diagonal().mean() / self.rows) + 1e-12
+        )
         cross = self.xe / self.rows - torch.outer(x_mean, e_mean)
         factor, failed = torch.linalg.cholesky_ex(covariance)
         change = torch.zeros_like(cross.T) if failed else torch.cholesky_solve(cross, factor).T
