@@ -11,13 +11,13 @@ from pathlib import Path
 from common import build, edgeprune
 
 RELOAD = """
-import sys, numpy as np, torch, edgeprune, edgeprune.data
+import pathlib, sys, numpy as np, torch, edgeprune, edgeprune.data
 net = edgeprune.load(sys.argv[1])
 reference = np.load(sys.argv[1] + "/reference.npz")
 x = torch.from_numpy(reference["input_0"])
 ours, deployed = net(x).detach().numpy(), reference["output_0"]
-print(f"loaded against the deployed INT8 model: {np.linalg.norm(ours - deployed) / np.linalg.norm(ours):.1%} apart")
-dataset = edgeprune.data.open_for_model(sys.argv[2], sys.argv[1] + "/model.onnx", [tuple(x.shape)])
+print(f"loaded against the deployed model: {np.linalg.norm(ours - deployed) / np.linalg.norm(ours):.1%} apart")
+dataset = edgeprune.data.open_for_model(sys.argv[2], pathlib.Path(sys.argv[1]), [tuple(x.shape)])
 batches = [(torch.from_numpy(b.inputs[0]), torch.from_numpy(b.labels)) for b in dataset.val.batches(500)]
 print(f"loaded: top-1 {100 * torch.cat([net(x).argmax(1) == y for x, y in batches]).float().mean():.2f}")
 optimizer, (x, y), losses = torch.optim.Adam(net.train().parameters(), 1e-3), batches[0], []

@@ -16,7 +16,7 @@ from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.views import View, Views
 from edgeprune.tasks.losses import label_loss
 
-FEATURE_WEIGHT = 40.0
+MAX_FEATURE_WEIGHT = 40.0
 FIT_BATCHES, MAX_FIT_VALUES = 8, 1 << 24
 
 
@@ -35,6 +35,10 @@ class Lesson(NamedTuple):
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.split) / self.batch_size)
 
+    def freedom(self, net: Network) -> float:
+        """The root of the weights per sample. Much, and the network can overfit; little, and it can only underfit."""
+        return math.sqrt(sum(weight.numel() for weight in net.parameters()) / len(self.split))
+
 
 class Objective(nn.Module):
     """A trainable copy of the network, with the loss of a batch as its forward."""
@@ -43,6 +47,8 @@ class Objective(nn.Module):
         super().__init__()
         self.lesson = lesson
         self.net = placed_for_gradients(with_features(net))
+        # Features hold back overfitting, but take room that a small network needs for its outputs.
+        self.feature_weight = min(2.5 * lesson.freedom(net), MAX_FEATURE_WEIGHT)
         self.matches = nn.ModuleList()
         self.teacher = lesson.teacher if lesson.distill_weight else None
         if self.teacher:
@@ -63,7 +69,7 @@ class Objective(nn.Module):
             targets = self.teacher.targets(indices, view, inputs)
             distance = self.teacher.match.loss(outputs, targets.outputs)
             loss = loss + lesson.distill_weight * (
-                distance + FEATURE_WEIGHT * self.feature_error(features, targets.features)
+                distance + self.feature_weight * self.feature_error(features, targets.features)
             )
         return loss
 

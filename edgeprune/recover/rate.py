@@ -13,6 +13,7 @@ from edgeprune.recover.training import Length, fit
 RATES = (0.0013, 0.004, 0.012, 0.036, 0.1)
 TRIAL_STEPS = 24
 TRIAL_SHARE = 0.04  # The most of the time for each trial.
+UNDERFIT_RATE = 0.025
 LONG_RUN = 0.8  # A long training does best a little below the rate that wins a short one.
 
 
@@ -37,4 +38,5 @@ def best_rate(
     step = 1 if result(index + 1) < result(index) else -1
     while result(index + step) < result(index):
         index += step
-    return RATES[index] * LONG_RUN
+    # A short trial cannot see what a network that only underfits will gain from moving far.
+    return max(RATES[index] * LONG_RUN, UNDERFIT_RATE / max(lesson.freedom(net), 1))
