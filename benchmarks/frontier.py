@@ -17,8 +17,8 @@ from common import accuracy, build, ort_int8, side_by_side
 
 from edgeprune import data
 
-OURS = ["--max-drop 2", "--max-drop 2 --no-resize"]
-PEER = ["160:0.1:2e-3", "160:0.25:4e-3", "160:0.5:8e-3", "128:0.1:2e-3", "96:0:2e-3"]
+OURS = ["--max-drop 2", "--ratio 0.25"]
+PEER = ["160:0.1:2e-3", "160:0.25:4e-3", "128:0.1:2e-3"]
 
 
 def files(args):
@@ -55,7 +55,7 @@ def plot(series, path):
 
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for (name, points), colour in zip(series.items(), ("C0", "C0", "C1", "C1"), strict=True):
+    for (name, points), colour in zip(series.items(), ("C0", "C1", "C1"), strict=True):
         if points:
             scores, ms = np.array(frontier(points)).T
             axes.plot(ms, scores, "o--" if "full" in name else "s-", color=colour, label=name)
@@ -74,9 +74,9 @@ def main(args):
     paths[f"peer {args.size}: INT8 alone"] = ort_int8(paths["FP32"], dataset.train, args.out / "int8.onnx")
     ms = side_by_side(paths)
     points = {name: (accuracy(path, dataset), ms[name]) for name, path in paths.items()}
+    ours = {name: point for name, point in points.items() if name.startswith("edgeprune")}
     series = {
-        "edgeprune": [p for name, p in points.items() if name.startswith("edge") and "no-resize" not in name],
-        "edgeprune, full resolution": [p for name, p in points.items() if "no-resize" in name],
+        "edgeprune": list(ours.values()),
         "Torch-Pruning + ORT": [p for name, p in points.items() if name.startswith("peer")],
         "Torch-Pruning + ORT, full resolution": [
             p for name, p in points.items() if name.startswith(f"peer {args.size}:")
@@ -86,9 +86,7 @@ def main(args):
         "| Model | Top-1 | ms | Against the peer | Against the peer at full resolution |\n|---|---|---|---|---|"
     )
     for name, (top1, latency) in points.items():
-        rivals = [
-            ms_at(peer, top1) if name.startswith("edge") else None for peer in list(series.values())[2:]
-        ]
+        rivals = [ms_at(peer, top1) if name in ours else None for peer in list(series.values())[1:]]
         gains = " | ".join(f"{rival / latency:.2f}x" if rival else "" for rival in rivals)
         print(f"| {name} | {top1:.2f} | {latency:.3f} | {gains} |")
     if args.plot:
