@@ -15,8 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
+from common import write_batches
 
 from edgeprune import device, graph, harness, models, tasks
 from edgeprune.errors import EdgepruneError
@@ -35,13 +35,6 @@ SIZES = {
 FOR_CPU = ("edgeprune-cpu", "ort-minmax", "ort-percentile", "ort-products-only", "nncf")
 FOR_TENSORRT = ("edgeprune-tensorrt", "ort-symmetric", "modelopt")
 ELSEWHERE = ("nncf", "modelopt")
-
-
-def write_batches(split, count, folder):
-    folder.mkdir()
-    for index, batch in enumerate(split.sample(count, 0).batches(8)):
-        np.save(folder / f"{index:05}.npy", batch.inputs[0])
-    return folder
 
 
 def quantized(quantizer, source, batches, peers):

@@ -15,19 +15,6 @@ CPU = load_target("cpu").model_copy(update={"reduce_range": False})
 NANO, XAVIER, ORIN, RTX = map(load_target, ("jetson-nano", "jetson-xavier-nx", "jetson-agx-orin", "rtx"))
 
 
-class Wired(nn.Module):
-    """Named parts, joined by a function of (self, input)."""
-
-    def __init__(self, wiring, **parts):
-        super().__init__()
-        self.wiring = wiring
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.wiring(self, x)
-
-
 def conv(inputs, outputs, kernel=3, stride=1, groups=1):
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)
     nn.init.kaiming_normal_(layer.weight)

@@ -7,7 +7,8 @@ from torch import nn
 from edgeprune import graph, network
 from edgeprune.errors import InputError
 from edgeprune.graph.opsets import opset_of
-from tests.graph.builders import CPU, NANO, XAVIER, Wired, answers, conv, exported, ops, pictures, run
+from tests.graph.builders import CPU, NANO, XAVIER, answers, conv, exported, ops, pictures, run
+from tests.nets import Net
 
 
 def modern():
@@ -19,7 +20,7 @@ def modern():
         x = net.norm(torch.cat([third, first, second], 1).flatten(2).transpose(1, 2))
         return net.head(nn.functional.gelu(x) + nn.functional.gelu(x, approximate="tanh")).mean(1)
 
-    net = Wired(wiring, stem=conv(3, 8), bn=nn.BatchNorm2d(8), norm=nn.LayerNorm(8), head=nn.Linear(8, 4))
+    net = Net(wiring, stem=conv(3, 8), bn=nn.BatchNorm2d(8), norm=nn.LayerNorm(8), head=nn.Linear(8, 4))
     net.bn.running_mean.normal_()
     return net
 
@@ -65,7 +66,7 @@ def test_a_users_newer_file_is_fitted_to_an_old_jetpack(target, opset, tmp_path)
 
 
 def test_what_an_old_jetpack_cannot_run_is_refused_by_name():
-    warp = Wired(lambda _, x: nn.functional.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False))
+    warp = Net(lambda _, x: nn.functional.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False))
     with pytest.raises(InputError, match=r"GridSample.*opset 13"):
         graph.fit_target(exported(warp, pictures(1)), NANO)
 
@@ -88,7 +89,7 @@ def test_a_file_too_new_for_the_target_does_not_replace_a_good_one(tmp_path):
 )
 def test_inputs_and_outputs_are_named(wiring, names):
     x = pictures(2)
-    model = exported(network.capture(Wired(wiring), (torch.from_numpy(x),)), x)
+    model = exported(network.capture(Net(wiring), (torch.from_numpy(x),)), x)
     assert [value.name for value in (*model.graph.input, *model.graph.output)] == ["input", *names]
     np.testing.assert_allclose(run(model, x)[0], x + 1)
 

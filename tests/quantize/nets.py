@@ -3,7 +3,8 @@ from torch import nn
 
 from edgeprune import quantize
 from edgeprune.graph.parity import relative_error
-from tests.graph.builders import Wired, answers, conv, exported, run
+from tests.graph.builders import answers, conv, exported, run
+from tests.nets import Net
 
 
 def residual(width=16):
@@ -14,7 +15,7 @@ def residual(width=16):
         return net.head(x.mean((2, 3)))
 
     blocks = nn.ModuleList(nn.Sequential(conv(width, 32), nn.ReLU(), conv(32, width)) for _ in range(2))
-    return Wired(wiring, stem=conv(3, width, 7, 2), blocks=blocks, head=nn.Linear(width, 10))
+    return Net(wiring, stem=conv(3, width, 7, 2), blocks=blocks, head=nn.Linear(width, 10))
 
 
 def mobile(activation=nn.Hardswish, gate=nn.Hardsigmoid, width=24):
@@ -24,7 +25,7 @@ def mobile(activation=nn.Hardswish, gate=nn.Hardsigmoid, width=24):
         x = net.act(net.depthwise(net.act(net.expand(net.stem(x)))))
         return net.project(x * net.excite(x.mean((2, 3), keepdim=True)))
 
-    return Wired(
+    return Net(
         wiring,
         stem=conv(3, 16, 3, 2),
         expand=conv(16, width, 1),
@@ -46,12 +47,12 @@ def decoder():
 
     up, bn = nn.ConvTranspose2d(16, 16, 2, 2), nn.BatchNorm2d(64)
     bn.running_mean.normal_()
-    return Wired(wiring, down=conv(3, 16), deep=conv(16, 16, 3, 2), up=up, bn=bn, out=conv(64, 5, 1))
+    return Net(wiring, down=conv(3, 16), deep=conv(16, 16, 3, 2), up=up, bn=bn, out=conv(64, 5, 1))
 
 
 def tokens():
     mlp = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
-    return Wired(
+    return Net(
         lambda net, x: net.mlp(net.patch(x).flatten(2).transpose(1, 2)), patch=nn.Conv2d(3, 32, 4, 4), mlp=mlp
     )
 

@@ -8,7 +8,8 @@ from torch import nn
 from edgeprune import quantize
 from edgeprune.errors import InputError
 from edgeprune.quantize.ranges import METHODS, Histogram, choose
-from tests.graph.builders import CPU, ORIN, RTX, Wired, answers, conv, exported, ops, pictures, run
+from tests.graph.builders import CPU, ORIN, RTX, answers, conv, exported, ops, pictures, run
+from tests.nets import Net
 from tests.quantize.nets import compressed, error, mobile, residual
 
 both_forms = pytest.mark.parametrize("target", [CPU, ORIN], ids=lambda target: target.name)
@@ -67,7 +68,7 @@ def test_scores_survive_beside_boxes(target):
 
     expect = nn.Conv2d(16, 1, 1, bias=False)
     expect.weight.data = torch.arange(16.0).reshape(1, 16, 1, 1)
-    module = Wired(wiring, body=conv(3, 16), boxes=conv(16, 64, 1), scores=conv(16, 16, 1), expect=expect)
+    module = Net(wiring, body=conv(3, 16), boxes=conv(16, 64, 1), scores=conv(16, 16, 1), expect=expect)
     x = pictures()
     result = compressed(module, x, target, tolerance=np.inf)
     assert np.abs(run(result.model, x)[0] - answers(module, x)[0])[:, 4:].mean() < 0.01

@@ -11,7 +11,8 @@ from torch import nn
 from edgeprune import graph, quantize
 from edgeprune.errors import InputError
 from edgeprune.graph.parity import relative_error
-from tests.graph.builders import CPU, NANO, RTX, Wired, conv, ops, pictures
+from tests.graph.builders import CPU, NANO, RTX, conv, ops, pictures
+from tests.nets import Net
 from tests.quantize.nets import decoder, mobile, residual, tokens
 
 OPEN_SIZES = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch", 2: "height", 3: "width"}}}
@@ -28,13 +29,11 @@ class Text(nn.Module):
 
 
 def shared_weights():
-    return Wired(
-        lambda net, x: net.twice(net.twice(net.stem(x)).relu()), stem=conv(3, 16), twice=conv(16, 16)
-    )
+    return Net(lambda net, x: net.twice(net.twice(net.stem(x)).relu()), stem=conv(3, 16), twice=conv(16, 16))
 
 
 def inner_output():
-    return Wired(
+    return Net(
         lambda net, x: (net.last(inner := net.stem(x).relu()), inner), stem=conv(3, 16), last=conv(16, 16)
     )
 

@@ -18,7 +18,6 @@ from tests.graph.builders import (
     ORIN,
     RTX,
     XAVIER,
-    Wired,
     answers,
     conv,
     exported,
@@ -27,6 +26,7 @@ from tests.graph.builders import (
     pictures,
     stored,
 )
+from tests.nets import Net
 from tests.quantize.nets import compressed, decoder, error, mobile, residual, tokens
 
 # Targets that differ in nothing that the file depends on get the same file.
@@ -134,7 +134,7 @@ def loud(gain):
         x = x - x.mean(1, keepdim=True)
         return net.last(x / (x.pow(2).mean(1, keepdim=True) + 1e-6).sqrt())
 
-    return Wired(wiring, first=conv(3, 16), last=conv(16, 16))
+    return Net(wiring, first=conv(3, 16), last=conv(16, 16))
 
 
 @pytest.mark.parametrize("gain", [1000, 50_000])
