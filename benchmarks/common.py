@@ -32,7 +32,7 @@ def build(out, *words):
 
 
 def write_batches(split, count, folder):
-    folder.mkdir()
+    folder.mkdir(parents=True, exist_ok=True)
     for index, batch in enumerate(split.sample(count, 0).batches(8)):
         np.save(folder / f"{index:05}.npy", batch.inputs[0])
     return folder

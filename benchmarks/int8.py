@@ -1,24 +1,27 @@
 """INT8 with default settings and no pruning, beside ONNX Runtime's quantizer, NNCF and Model Optimizer.
 
-    python benchmarks/int8.py --data IMAGENETTE [--peers PYTHON] [--models NAME ...] [--memory]
+    python benchmarks/int8.py IMAGENETTE OUT [--peers PYTHON] [--models NAME ...] [--seconds 0]
 
 `--peers` is an interpreter that has nncf and nvidia-modelopt[onnx]; they pin versions, so give them an
 environment of their own. Every quantizer gets the same float model and calibration images, in a process of
 its own. CPU forms are scored and timed side by side on ONNX Runtime, at batch 1 on one thread. TensorRT
-forms are scored in simulation and built with tensorrt-rtx. `--memory` repeats edgeprune's run with ten
-times the calibration images.
+forms are scored in simulation and built with tensorrt-rtx. edgeprune's CPU form is also made from ten
+times the calibration images, for its peak memory.
+
+Files and scores already in OUT are reused, and latencies never are. `--seconds 0` only fills OUT.
 """
 
 import argparse
+import json
+import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
-from common import write_batches
+from common import side_by_side, write_batches
 
-from edgeprune import device, graph, harness, models, tasks
+from edgeprune import device, graph, models, tasks
 from edgeprune.errors import EdgepruneError
 from edgeprune.graph import layers
 from edgeprune.graph.edit import operand, unpack
@@ -33,21 +36,19 @@ SIZES = {
     "deit_tiny_patch16_224.fb_in1k": 224,
 }
 FOR_CPU = ("edgeprune-cpu", "ort-minmax", "ort-percentile", "ort-products-only", "nncf")
-FOR_TENSORRT = ("edgeprune-tensorrt", "ort-symmetric", "modelopt")
+FOR_TENSORRT = ("edgeprune-tensorrt", "modelopt")
+CALIBRATION = 200
 ELSEWHERE = ("nncf", "modelopt")
 
 
-def quantized(quantizer, source, batches, peers):
-    """The quantized file and what it cost to make; no file, and the reason, if that failed."""
-    if quantizer in ELSEWHERE and not peers:
-        return None, "not run: give --peers"
-    path = source.with_name(f"{quantizer}.onnx")
+def quantize(quantizer, source, batches, path, peers):
+    """What it cost, or why it failed. The peers' environment is their own, so each runs as a process."""
     python = peers if quantizer in ELSEWHERE else sys.executable
     worker = Path(__file__).with_name("int8_quantizers.py")
     ended = subprocess.run([python, worker, quantizer, source, batches, path], capture_output=True, text=True)
     if ended.returncode:
-        return None, f"failed ({ended.returncode}): {ended.stderr.strip().rpartition(chr(10))[2][:120]}"
-    return path, ended.stdout.splitlines()[-1]
+        return {"failed": ended.stderr.strip().rpartition("\n")[2][:120]}
+    return {"cost": ended.stdout.splitlines()[-1]}
 
 
 def int8_share(path):
@@ -68,51 +69,70 @@ def builds(path):
     return True
 
 
-def compare(name, options, folder):
+def made(tool, folder, dataset, options):
+    """The facts of one quantizer's file, apart from its latency."""
+    path, source = folder / f"{tool}.onnx", folder / "fp32.onnx"
+    if path.with_suffix(".json").exists():
+        return json.loads(path.with_suffix(".json").read_text())
+    facts = (
+        {"cost": ""} if tool == "fp32" else quantize(tool, source, folder / "batches", path, options.peers)
+    )
+    if "failed" in facts:
+        return facts
+    if tool in FOR_TENSORRT:
+        facts |= {"int8": int8_share(path), "builds": builds(path)}
+        facts["top1"] = tasks.evaluate(graph.Runner(graph.load(path)), dataset.val, dataset.task).value
+    else:
+        with device.connect(load_target("cpu")) as cpu, cpu.open(path) as session:
+            facts["top1"] = tasks.evaluate(session.run, dataset.val, dataset.task).value
+    if tool == FOR_CPU[0]:
+        more = write_batches(dataset.train, 10 * CALIBRATION, folder / "more")
+        facts["cost"] += (
+            "; with 10x the images " + quantize(tool, source, more, more / "out.onnx", None)["cost"]
+        )
+        shutil.rmtree(more)
+    path.with_suffix(".json").write_text(json.dumps(facts))
+    return facts
+
+
+def compare(name, options):
     subject = models.prepare(f"timm:{name}", options.data, input_size=(SIZES[name],) * 2)
-    train, val = subject.dataset.train, subject.dataset.val
-    val = val.sample(options.images, 0) if options.images else val
-    example = train.batch([0]).inputs
-    source = folder / "fp32.onnx"
-    model, _ = graph.simplify(graph.export(subject.model, [torch.from_numpy(example[0])], 17), example)
-    graph.save(model, source, load_target("cpu"))
-    batches = write_batches(train, options.calibration, folder / "batches")
-    made = {"fp32": (source, "")}
-    made |= {tool: quantized(tool, source, batches, options.peers) for tool in options.quantizers}
-    on_cpu = {tool: path for tool, (path, _) in made.items() if path and tool not in FOR_TENSORRT}
-    with device.connect(load_target("cpu")) as cpu:
-        timed = harness.measure(on_cpu, cpu, seconds=options.seconds)
-        for tool, (path, cost) in made.items():
-            if tool in on_cpu:
-                with cpu.open(path) as session:
-                    top1 = tasks.evaluate(session.run, val, "classification").value
-                ms = timed[tool].latency.p50_ms
-                result = f"{top1:6.2f}  {ms:6.2f} ms, {timed['fp32'].latency.p50_ms / ms:.2f}x"
-            elif path:
-                top1 = tasks.evaluate(graph.Runner(graph.load(path)), val, "classification").value
-                result = f"{top1:6.2f}  simulated, {int8_share(path):.0%} INT8, builds: {builds(path)}"
-            print(f"{name:31}{tool:20}{result if path else '':46}{cost}", flush=True)
-    if options.memory:
-        more = write_batches(train, 10 * options.calibration, folder / "more")
-        print(f"{name:31}{'edgeprune-cpu, 10x the images':66}{quantized(FOR_CPU[0], source, more, None)[1]}")
+    dataset, folder = subject.dataset, options.out / name
+    if not (folder / "fp32.onnx").exists():
+        write_batches(dataset.train, CALIBRATION, folder / "batches")
+        example = dataset.train.batch([0]).inputs
+        model, _ = graph.simplify(graph.export(subject.model, [torch.from_numpy(example[0])], 17), example)
+        graph.save(model, folder / "fp32.onnx", load_target("cpu"))
+    tools = [tool for tool in ("fp32", *options.quantizers) if options.peers or tool not in ELSEWHERE]
+    found = {tool: made(tool, folder, dataset, options) for tool in tools}
+    timed = [tool for tool in tools if tool not in FOR_TENSORRT and "top1" in found[tool]]
+    ms = (
+        side_by_side({tool: folder / f"{tool}.onnx" for tool in timed}, options.seconds)
+        if options.seconds
+        else {}
+    )
+    for tool, facts in found.items():
+        result = f"{facts['top1']:6.2f}" if "top1" in facts else f"failed: {facts['failed']}"
+        if tool in ms:
+            result += f"  {ms[tool]:6.2f} ms, {ms['fp32'] / ms[tool]:.2f}x"
+        elif "int8" in facts:
+            result += f"  simulated, {facts['int8']:.0%} INT8, builds: {facts['builds']}"
+        print(f"{name:31}{tool:20}{result:46}{facts.get('cost', '')}", flush=True)
 
 
 def main():
     everyone = (*FOR_CPU, *FOR_TENSORRT)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", required=True)
+    parser.add_argument("data")
+    parser.add_argument("out", type=Path)
     parser.add_argument("--peers")
     parser.add_argument("--models", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--quantizers", nargs="+", choices=everyone, default=everyone)
-    parser.add_argument("--calibration", type=int, default=200, help="images")
-    parser.add_argument("--images", type=int, help="to score on; all of val by default")
-    parser.add_argument("--seconds", type=float, default=20, help="of timing for each model")
-    parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--seconds", type=float, default=2, help="of timing for each file")
     options = parser.parse_args()
     print(f"{'model':31}{'quantizer':20}{' top-1':46}quantizing")
     for name in options.models:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(name, options, Path(folder))
+        compare(name, options)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def edgeprune(target_name, source, folder, out):
     graph.save(result.model, out, target)
 
 
-def onnx_runtime(source, folder, out, method="MinMax", signed=False, only=None):
+def onnx_runtime(source, folder, out, method="MinMax", only=None):
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -45,13 +45,7 @@ def onnx_runtime(source, folder, out, method="MinMax", signed=False, only=None):
             return next(self.rest, None)
 
     # In strides, or the histogram methods hold every activation of every image at once.
-    extra = {"CalibStridedMinMax": 8, "ActivationSymmetric": signed}
-    if signed:
-        extra |= {
-            "QuantizeBias": False,
-            "AddQDQPairToWeight": True,
-            "OpTypesToExcludeOutputQuantization": only,
-        }
+    extra = {"CalibStridedMinMax": 8}
     quantization.quant_pre_process(source, out, skip_symbolic_shape=True)
     quantization.quantize_static(
         out,
@@ -59,7 +53,7 @@ def onnx_runtime(source, folder, out, method="MinMax", signed=False, only=None):
         Reader(),
         op_types_to_quantize=only,
         per_channel=True,
-        activation_type=quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8,
+        activation_type=quantization.QuantType.QUInt8,
         calibrate_method=quantization.CalibrationMethod[method],
         extra_options=extra,
     )
@@ -94,7 +88,6 @@ QUANTIZERS = {
     "ort-minmax": onnx_runtime,
     "ort-percentile": partial(onnx_runtime, method="Percentile"),
     "ort-products-only": partial(onnx_runtime, method="Percentile", only=PRODUCTS),
-    "ort-symmetric": partial(onnx_runtime, method="Percentile", signed=True, only=PRODUCTS),
     "nncf": nncf,
     "modelopt": modelopt,
 }

@@ -1,6 +1,8 @@
-"""Small networks for CIFAR-10, as factories for --model."""
+"""Networks for CIFAR-10 and CamVid, as factories for --model."""
 
-from torch import nn
+import timm
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 def two_convolutions():
@@ -18,3 +20,28 @@ def resnet20():
         layers.append(BasicBlock(width, wider, wider // width, shortcut if wider > width else None))
         width = wider
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+class Segmenter(nn.Module):
+    """A feature pyramid over a pretrained ResNet-18, with CamVid's 11 classes."""
+
+    def __init__(self, width: int = 64, classes: int = 11) -> None:
+        super().__init__()
+        self.backbone = timm.create_model(
+            "resnet18.a1_in1k", pretrained=True, features_only=True, out_indices=(1, 2, 3, 4)
+        )
+        self.laterals = nn.ModuleList(nn.Conv2d(each, width, 1) for each in (64, 128, 256, 512))
+        self.head = nn.Sequential(
+            nn.Conv2d(width, width, 3, padding=1, bias=False),
+            nn.BatchNorm2d(width),
+            nn.ReLU(),
+            nn.Conv2d(width, classes, 1),
+        )
+
+    def forward(self, picture: Tensor) -> Tensor:
+        *finer, merged = (
+            lateral(x) for lateral, x in zip(self.laterals, self.backbone(picture), strict=True)
+        )
+        for level in reversed(finer):
+            merged = level + F.interpolate(merged, level.shape[2:])
+        return F.interpolate(self.head(merged), picture.shape[2:], mode="bilinear")

@@ -11,9 +11,9 @@ import tomli
 from platformdirs import user_cache_path
 from pydantic import BaseModel, ValidationError
 
-from edgeprune.errors import InputError, suggestion
+from edgeprune.errors import InputError, similar_file, suggestion
 
-MAX_TOML_BYTES = 1 << 20
+MAX_SETTINGS_BYTES = 1 << 20
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -40,15 +40,20 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> str:
     if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    if path.stat().st_size > MAX_TOML_BYTES:
-        raise InputError(f"{path} is over the 1 MiB limit for a TOML file. Is it the right file?")
+        raise InputError(f"There is no file {path}.{similar_file(path)}")
+    if path.stat().st_size > MAX_SETTINGS_BYTES:
+        raise InputError(f"{path} is over the 1 MiB limit for a file of settings. Is it the right file?")
     try:
-        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomli.loads(read_settings(path))
     except tomli.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes; Windows paths need single ones."

@@ -92,6 +92,8 @@ class Source(BaseModel):
     mean: Numbers | None = None
     std: Numbers | None = None
     ignore_index: int | None = None
+    metric: Any = None
+    loss: Any = None
     allow_pickle: bool = False
     seed: int = Field(0, ge=0, lt=2**32)
 
@@ -110,6 +112,7 @@ class Job(Source):
     out: Path
     time_budget: Duration | None = None
     epochs: float | None = Field(None, ge=0)
+    distributed: bool = True
 
     @model_validator(mode="after")
     def _one_length(self) -> "Job":
@@ -136,6 +139,7 @@ class Recipe(Job):
 
     precision: Literal["auto", "int8", "fp16", "fp32"] = "auto"
     keep_float: Names = ()
+    previews: bool = True
 
     exclude: Names = ()
     cap: Annotated[dict[str, Share], BeforeValidator(_caps)] = {}
@@ -153,6 +157,8 @@ class Recipe(Job):
     def _consistent(self) -> "Recipe":
         if len(given := [goal for goal in GOALS if getattr(self, goal) is not None]) > 1:
             raise ValueError(f"give one goal, not {' and '.join(given)}")
+        if self.metric and self.max_drop is None and self.allowed_drop is not None:
+            raise ValueError("with your own metric, give max_drop in its units")
         if self.bn_sparsity_epochs and self.importance != "bn":
             raise ValueError("bn_sparsity_epochs goes with importance 'bn'")
         if self.searches and (self.importance, self.scope, self.rounds) != ("obs", "local", 1):
@@ -199,7 +205,7 @@ def _read(file: Path) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in written.items()}
     if len(values) < len(written):
         raise InputError(f"{file} has one key twice, with a hyphen and with an underscore. Remove one.")
-    for key in ("model", "data", "weights", "target", "out"):
+    for key in ("model", "data", "weights", "metric", "loss", "target", "out"):
         if key in values and not isinstance(values[key], str):
             raise InputError(f"{file}: {key} must be text in quotes, not {values[key]!r}.")
         text = values.get(key, "")

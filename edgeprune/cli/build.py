@@ -36,13 +36,17 @@ def command(
     precision: Annotated[str | None, option("NAME", "auto, int8, fp16 or fp32.", "auto")] = None,
     keep_float: Annotated[list[str] | None, option("PATTERN", "Layers not to quantize. Repeatable.")] = None,
     batch_size: Annotated[int | None, option("N", "The deployed model's batch size.", "1")] = None,
+    previews: Annotated[bool | None, Option(help="Show four held-out pictures in the report.")] = None,
     weights: shared.Weights = None,
     input_size: shared.InputSize = None,
     mean: shared.Mean = None,
     std: shared.Std = None,
     ignore_index: shared.IgnoreIndex = None,
+    metric: shared.Metric = None,
+    loss: shared.Loss = None,
     allow_pickle: shared.AllowPickle = None,
     seed: shared.Seed = None,
+    distributed: shared.Distributed = None,
     exclude: Annotated[list[str] | None, option("PATTERN", "Layers not to prune. Repeatable.")] = None,
     cap: Annotated[
         list[str] | None, option("PATTERN=SHARE", "The most that layers may lose. Repeatable.")
@@ -70,7 +74,8 @@ def command(
 
     with progress.showing():
         report = build(**options)
-    finish(report)
+    if not shared.is_quiet(distributed):
+        finish(report)
 
 
 def finish(report: "Report") -> None:

@@ -6,7 +6,7 @@ from typer import Option
 
 
 def command(clear: Annotated[bool, Option("--clear", help="Delete it.")] = False) -> None:
-    """Show what is kept between runs: pruned models, and engines built on this machine."""
+    """Show what is kept between runs: the stages of builds, and engines built on this machine."""
     from edgeprune import cache
 
     if clear:

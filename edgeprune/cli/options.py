@@ -1,8 +1,14 @@
 """The options that several commands share. Values are checked by the recipe, so that files and options agree."""
 
+import os
 from typing import Annotated, Any
 
 from typer import Option
+
+
+def is_quiet(distributed: bool | None) -> bool:
+    """Under torchrun only the first process speaks, and gives the verdict."""
+    return distributed is not False and os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ
 
 
 def option(kind: str, help: str, default: str | bool = False) -> Any:
@@ -12,11 +18,11 @@ def option(kind: str, help: str, default: str | bool = False) -> Any:
 Model = Annotated[
     str | None,
     option(
-        "SPEC", "timm:NAME, torchvision:NAME, FILE.py:factory, module:factory, a .pt2, an .onnx or a folder."
+        "SPEC", "timm:NAME, torchvision:NAME, FILE.py:factory, module:factory, a .pt, .pt2, .onnx or folder."
     ),
 ]
 Data = Annotated[
-    str | None, option("PATH", "Class folders, a folder of images, images and masks, or an .npz.")
+    str | None, option("PATH", "Images with class folders, masks, boxes or no labels; or an .npz.")
 ]
 Weights = Annotated[str | None, option("FILE", "A checkpoint to load into the model.")]
 InputSize = Annotated[str | None, option("SIZE", "160, or height by width as 360x480.", "the model's")]
@@ -25,7 +31,10 @@ Mean = Annotated[
 ]
 Std = Annotated[str | None, option("R,G,B", "What pixels are then divided by.", "the model's, or ImageNet's")]
 IgnoreIndex = Annotated[int | None, option("N", "The mask value of pixels with no label.")]
+Metric = Annotated[str | None, option("FILE.py:NAME", "Your score of (output, label); higher is better.")]
+Loss = Annotated[str | None, option("FILE.py:NAME", "Your loss of (output, label).")]
 AllowPickle = Annotated[bool | None, Option("--allow-pickle", help="Open a checkpoint that can run code.")]
+Distributed = Annotated[bool | None, Option(help="Under torchrun, share the work among its processes.")]
 TimeBudget = Annotated[str | None, option("TIME", "Wall time for the whole run: 90s, 10m, 2h.")]
 Seed = Annotated[int | None, option("N", "Seeds the splits, the sampling and the training.", "0")]
 Target = Annotated[str | None, option("NAME", "One of `edgeprune targets`, or a TOML file.")]

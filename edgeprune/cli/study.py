@@ -8,7 +8,7 @@ from typer import Argument
 from edgeprune.cli import build
 from edgeprune.cli.options import option
 
-_ONLY_FOR_BUILDS = ("max_drop", "speedup", "latency_ms", "resize")
+_ONLY_FOR_BUILDS = ("max_drop", "speedup", "latency_ms", "resize", "previews", "distributed")
 
 
 def command(

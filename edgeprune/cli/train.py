@@ -20,8 +20,11 @@ def command(
     mean: shared.Mean = None,
     std: shared.Std = None,
     ignore_index: shared.IgnoreIndex = None,
+    metric: shared.Metric = None,
+    loss: shared.Loss = None,
     allow_pickle: shared.AllowPickle = None,
     seed: shared.Seed = None,
+    distributed: shared.Distributed = None,
 ) -> None:
     """Fit a baseline, from scratch or from pretrained weights."""
     options = dict(locals())
@@ -31,6 +34,7 @@ def command(
 
     with progress.showing():
         score = train(**options)
-    print_lines(
-        [f"{score.value:.1f} {score.metric} on {score.count} held-out samples. The model is in {out}."]
-    )
+    if not shared.is_quiet(distributed):
+        print_lines(
+            [f"{score.value:.1f} {score.metric} on {score.count} held-out samples. The model is in {out}."]
+        )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from edgeprune.data.detectors import YOLO_PIXELS, boxes_by_shape
 from edgeprune.data.folders import Layout
 from edgeprune.data.labels import imagenet_ids, match_outputs
 from edgeprune.data.opening import (
@@ -29,7 +30,12 @@ def open_for_model(data: Any, model_path: Path, input_shapes: Sequence[Sequence[
     pixels, notes = None, []
     if isinstance(found, Layout):
         saved = known.image.model_dump() if known.image else {}
-        pixels = choose_pixels(found, saved | picture_settings(shapes[0]), settled=bool(saved))
+        if found.task == "detection" and not known.boxes:
+            boxes = boxes_by_shape(_stored_output(model_path), len(found.classes))
+            known = known.model_copy(update={"boxes": boxes})
+            found, saved = (found, saved or YOLO_PIXELS) if boxes else (found.unlabelled(), saved)
+        found = found.for_detector() if known.boxes else found
+        pixels = choose_pixels(found, saved | picture_settings(shapes[0]), settled=bool(known.image))
         if not saved:
             notes.append(
                 f"No preprocess.json describes pictures for {model_path}: using ImageNet's mean and std."
@@ -49,17 +55,23 @@ def known_sides(shape: Sequence[Any]) -> Shape:
     return [side if isinstance(side, int) and side > 0 else None for side in shape]
 
 
+def _stored_output(model_path: Path) -> tuple[int, ...]:
+    """The first output's shape for one sample, with 0 for a free side. Empty for a lone engine."""
+    if not (path := model_path.with_suffix(".onnx")).is_file():
+        return ()
+    import onnx
+
+    sides = onnx.load(path, load_external_data=False).graph.output[0].type.tensor_type.shape.dim
+    return tuple(side.dim_value for side in sides[1:]) or (1,) * len(sides)
+
+
 def _first_output(model_path: Path, known: Preprocess, dataset: Dataset) -> tuple[int, ...]:
     """Its shape for one sample: from the ONNX file, or for a lone engine from the classes."""
-    if (path := model_path.with_suffix(".onnx")).is_file():
-        import onnx
-
-        sides = onnx.load(path, load_external_data=False).graph.output[0].type.tensor_type.shape.dim
-        shape = tuple(side.dim_value for side in sides[1:])
-        if sides and all(shape):
-            return shape
-        if len(shape) == 3 and shape[0]:
-            return (shape[0], *dataset.val.batch([0]).inputs[0].shape[2:])
+    shape = _stored_output(model_path)
+    if known.boxes or (shape and all(shape)):
+        return shape
+    if len(shape) == 3 and shape[0]:
+        return (shape[0], *dataset.val.batch([0]).inputs[0].shape[2:])
     labels = dataset.val.batch([0]).labels
     if labels is None or known.task == "regression":
         return () if labels is None else labels.shape[1:]

@@ -5,20 +5,19 @@ import hashlib
 import os
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from edgeprune.data import boxes
 from edgeprune.data.decode import upright_size
-from edgeprune.data.masks import LABELS, label_folders, pair
+from edgeprune.data.masks import label_folders, pair
 from edgeprune.data.pictures import Pictures
-from edgeprune.data.preprocess import Task
-from edgeprune.data.tree import children, entries, is_picture, nothing_in, splits, walk
+from edgeprune.data.task import Kind
+from edgeprune.data.tree import entries, is_picture, nothing_in, splits, unwrapped, walk
 from edgeprune.data.wording import listing
 from edgeprune.errors import InputError
-
-BOXES = "Box labels are not read: the pictures are used without labels, and no mAP is measured."
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +25,17 @@ class Layout:
     """The pictures to train on and, where they are kept apart, those to validate on."""
 
     parts: list[Pictures]
-    task: Task = "unlabelled"
+    task: Kind = "unlabelled"
     classes: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    roots: tuple[Path, ...] = ()  # What was scanned, if box labels may yet be found there.
+
+    def for_detector(self) -> "Layout":
+        """With box labels or none: a data set may have masks or folders as well, which are no use to it."""
+        return self if self.task == "detection" else _boxed(self.roots) or self.unlabelled()
+
+    def unlabelled(self) -> "Layout":
+        return Layout([Pictures(part.paths) for part in self.parts])
 
     def common_size(self) -> tuple[int, int] | None:
         """The size of the pictures, if 64 from across each part agree."""
@@ -37,10 +44,12 @@ class Layout:
         return sizes.pop() if len(sizes) == 1 else None
 
     def digest(self) -> str:
-        """Of every file's path, size and time of change."""
+        """Of the labels, and of every file's path, size and time of change."""
         digest = hashlib.sha256()
         for part in self.parts:
             digest.update(b"|" if part.classes is None else part.classes.tobytes())
+            for marks in part.boxes or ():
+                digest.update(marks.rows.tobytes() + repr(marks[1:]).encode())
             for path in part.paths + (part.masks or []):
                 with contextlib.suppress(OSError):
                     status = os.stat(path)
@@ -51,24 +60,41 @@ class Layout:
 
 
 def scan(*roots: Path) -> Layout:
-    """The layout of one folder, or of a train folder and a val folder."""
+    """The layout of one folder, of a train folder and a val folder, or of what a file of box labels lists."""
     try:
-        pairs = label_folders(list(roots) if len(roots) > 1 else splits(roots[0]))
-        folders = [images for images, _ in pairs]
+        if roots[0].is_file():
+            return _with_boxes(boxes.read_file(roots[0]))
+        pairs = _split_folders(roots)
         if paired := _segmented(pairs):
-            return paired
-        layout = _classified(folders)
-        if layout.task == "unlabelled" and (pairs[0][1] or _has_boxes(roots[0], folders[0])):
-            layout.notes.append(BOXES)
-        return layout
+            return replace(paired, roots=roots)
+        try:
+            layout = _classified([images for images, _ in pairs])
+        except InputError:  # A data.yaml may keep its pictures elsewhere.
+            if found := _boxed(roots):
+                return found
+            raise
+        return (_boxed(roots) or layout) if layout.task == "unlabelled" else replace(layout, roots=roots)
     except OSError as error:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.") from error
 
 
-def _has_boxes(root: Path, pictures: Path) -> bool:
-    names = [entry.name.lower() for entry in entries(pictures)]
-    one_each = sum(name.endswith((".xml", ".txt")) for name in names) > len(names) / 4
-    return one_each or any(name.endswith("coco.json") for name in names) or bool(children(root, LABELS))
+def _split_folders(roots: tuple[Path, ...]) -> list[tuple[Path, list[Path]]]:
+    return label_folders(list(roots) if len(roots) > 1 else splits(roots[0]))
+
+
+def _boxed(roots: tuple[Path, ...]) -> Layout | None:
+    if not roots:
+        return None
+    pairs = _split_folders(roots)
+    found = boxes.read_folder(unwrapped(roots[0]), [images for images, _ in pairs])
+    if found and len(roots) > len(found.splits):  # The val folder has a file of labels of its own.
+        found = boxes.joined(found, boxes.read_folder(roots[1], [pairs[-1][0]]))
+    return _with_boxes(found) if found else None
+
+
+def _with_boxes(found: boxes.Annotations) -> Layout:
+    parts = [Pictures(list(split), boxes=list(split.values())) for split in found.splits]
+    return Layout(parts, "detection", found.classes, list(found.notes))
 
 
 def _segmented(pairs: list[tuple[Path, list[Path]]]) -> Layout | None:

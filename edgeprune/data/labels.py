@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from edgeprune.data.detectors import number_classes
 from edgeprune.data.preprocess import Preprocess
 from edgeprune.data.split import Dataset, Split
 from edgeprune.data.wording import dimensions, listing
@@ -36,11 +37,16 @@ def match_outputs(
 ) -> Match:
     """`output` is the shape of the model's first output for one sample; `known` came with the model."""
     if not dataset.val.labelled:
-        return Match(_settled(dataset, np.asarray, task=known.task, classes=known.classes))
-    if dataset.task == "classification":
+        return Match(_settled(dataset, np.asarray, task=known.task, classes=known.classes, boxes=known.boxes))
+    if (kind := dataset.task.kind) == "detection":
+        classes, relabel, notes = number_classes(dataset.classes, known)
+        return Match(_settled(dataset, relabel, *notes, classes=classes, boxes=known.boxes))
+    if kind == "classification":
         return _by_name(dataset, _width(output, 1, "class folders"), known, new_head)
-    if dataset.task == "segmentation":
+    if kind == "segmentation":
         return _masks(dataset, _width(output, 3, "masks"), known, new_head)
+    if dataset.metric or dataset.loss:  # The labels are for those to read.
+        return Match(_settled(dataset, np.asarray, task="regression"))
     return _by_shape(dataset, output, known, new_head)
 
 
@@ -125,7 +131,7 @@ def _by_shape(dataset: Dataset, output: tuple[int, ...], known: Preprocess, new_
     if per_sample != np.prod(output):
         raise InputError(
             f"Each label is {dimensions(labels.shape[1:])}, but the model's first output is "
-            f"{dimensions(output)}. Give class numbers, masks, values of that shape, or no labels."
+            f"{dimensions(output)}. Give class numbers, masks, values of that shape, no labels, or your own --metric."
         )
     return Match(
         _settled(dataset, lambda y: y.astype(np.float32).reshape(len(y), *output), task="regression")

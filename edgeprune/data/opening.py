@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from edgeprune.data import boxes
 from edgeprune.data.arrays import TableSource
 from edgeprune.data.folders import Layout, scan
 from edgeprune.data.named import digits, named_folder
@@ -18,7 +19,7 @@ from edgeprune.data.preprocess import HoldOut, Pixels, Preprocess
 from edgeprune.data.split import Dataset, Source, Split
 from edgeprune.data.tables import Table
 from edgeprune.data.wording import dimensions
-from edgeprune.errors import InputError, suggestion
+from edgeprune.errors import InputError, similar_file
 from edgeprune.files import validated
 
 VAL_SHARE = 0.2
@@ -35,12 +36,14 @@ def find(data: Any) -> Found:
     if not all(isinstance(part, str | os.PathLike) for part in parts):
         return read_objects(data)
     paths = [_existing(part) for part in parts]
-    if all(path.is_dir() for path in paths):
+    if all(path.is_dir() for path in paths) or (
+        len(paths) == 1 and paths[0].suffix.lower() in boxes.FILE_SUFFIXES
+    ):
         return scan(*paths)
     if all(path.suffix.lower() == ".npz" for path in paths):
         return [table for path in paths for table in read_npz(path)][:2]
     raise InputError(
-        f"{paths[-1]} is neither a folder nor an .npz. Give --data the folder that holds the pictures."
+        f"{paths[-1]} is not a folder, an .npz, a data.yaml or a COCO file. Give --data the folder that holds the pictures."
     )
 
 
@@ -52,8 +55,9 @@ def _existing(data: str | os.PathLike[str]) -> Path:
         return digits()
     if str(data).isalnum() and named_folder(str(data)).is_dir():
         return named_folder(str(data))
-    near = suggestion(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
-    raise InputError(f"There is no folder or file '{data}' to read data from.{near or ' Check --data.'}")
+    raise InputError(
+        f"There is no folder or file '{data}' to read data from.{similar_file(path) or ' Check --data.'}"
+    )
 
 
 def choose_pixels(layout: Layout, settings: dict[str, Any], *, settled: bool = False) -> Pixels:
@@ -69,6 +73,8 @@ def choose_pixels(layout: Layout, settings: dict[str, Any], *, settled: bool = F
     chosen = {"resize": "crop" if layout.task == "classification" else "stretch", **settings, "size": size}
     if layout.task == "segmentation":
         chosen |= {"resize": "stretch", "crop_fraction": 1.0}
+    elif layout.task == "detection" and chosen["resize"] == "crop":
+        chosen |= {"resize": "letterbox", "crop_fraction": 1.0}
     elif own == tuple(size):
         chosen["crop_fraction"] = 1.0
     channels = 1 if chosen.get("colour") == "grey" else 3
@@ -125,8 +131,9 @@ def unsplit(found: Found, pixels: Pixels | None, inputs: Sequence[str]) -> Datas
     return Dataset(splits[0], splits[-1], preprocess, lambda: _digest(found), notes)
 
 
-def _digest(found: Found) -> str:
-    return found.digest() if isinstance(found, Layout) else "".join(table.digest() for table in found)
+def _digest(found: Found) -> str | None:
+    digests = [found.digest()] if isinstance(found, Layout) else [table.digest() for table in found]
+    return " ".join(map(str, digests)) if all(digests) else None
 
 
 def held_out(dataset: Dataset, hold_out: HoldOut) -> Dataset:

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
+from edgeprune.data.boxes.marks import Marks
 from edgeprune.data.decode import BROKEN, read_mask, read_picture
 from edgeprune.data.preprocess import Pixels
 from edgeprune.data.split import Batch
@@ -22,11 +23,12 @@ THREADS = min(os.cpu_count() or 1, 16)
 
 @dataclass(frozen=True, eq=False)
 class Pictures:
-    """Image files, each with a class number, a mask file or neither."""
+    """Image files, each with a class number, a mask file, boxes or nothing."""
 
     paths: list[str]
     classes: np.ndarray | None = None
     masks: list[str] | None = None
+    boxes: list[Marks] | None = None
 
 
 class PictureSource:
@@ -35,10 +37,11 @@ class PictureSource:
     def __init__(self, pictures: Pictures, pixels: Pixels) -> None:
         self.pictures, self.pixels = pictures, pixels
         self.strata = pictures.classes
-        self.labelled = pictures.classes is not None or pictures.masks is not None
+        self.labelled = pictures.classes is not None or bool(pictures.masks or pictures.boxes)
         self._store = Store()
         self._broken: dict[int, str] = {}
         self._turned: set[int] = set()
+        self._boxes: dict[int, np.ndarray] = {}  # In the input's pixels.
         # Spelt out for a whole picture: NumPy is several times slower when it broadcasts three channels.
         mean, std = np.array(pixels.mean), np.array(pixels.std)
         self._scale = np.full(pixels.shape, 1 / (255 * std), np.float32)
@@ -65,7 +68,8 @@ class PictureSource:
             picture[...] = stored  # one picture at a time stays in the CPU's cache
             picture *= self._scale
             picture -= self._shift
-        return Batch((inputs.transpose(0, 3, 1, 2),), masks if self.strata is None else self.strata[rows])
+        labels = self._padded_boxes(rows) if self.pictures.boxes else masks
+        return Batch((inputs.transpose(0, 3, 1, 2),), labels if self.strata is None else self.strata[rows])
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
         """Class numbers; for masks, the values that occur in them, at full size."""
@@ -88,6 +92,22 @@ class PictureSource:
             notes.append(f"Turned {len(self._turned)} pictures upright by their EXIF orientation ({where}).")
         return notes
 
+    def _padded_boxes(self, rows: np.ndarray) -> np.ndarray:
+        """[pictures, objects, 6], made up with rows of -1."""
+        found = [self._boxes[row] for row in rows.tolist()]
+        padded = np.full((len(found), max(1, *map(len, found)), 6), -1, np.float32)
+        for boxes, place in zip(found, padded, strict=True):
+            place[: len(boxes)] = boxes
+        return padded
+
+    def _placed(self, marks: Marks, picture: Image.Image) -> np.ndarray:
+        if marks.fault:
+            raise ValueError(marks.fault)
+        if marks.aspect and not _same_shape(marks.aspect, picture):
+            raise ValueError("its labels state another shape than that of the upright picture")
+        left, top, width, height = self.pixels.frame(*picture.size)
+        return marks.rows * (1, width, height, width, height, 1) + (0, left, top, left, top, 0)
+
     def _decode_all(self, rows: list[int]) -> None:
         for row in rows:
             try:
@@ -100,13 +120,15 @@ class PictureSource:
         picture, turned = read_picture(self.pictures.paths[row], self.pixels)
         if turned:
             self._turned.add(row)
+        if self.pictures.boxes:
+            self._boxes[row] = self._placed(self.pictures.boxes[row], picture)
         if not self.pictures.masks:
             return [self.pixels.fit(picture)]
         try:
             mask = read_mask(self.pictures.masks[row])
         except BROKEN as error:
             raise ValueError(f"its mask cannot be read: {error}") from error
-        if not 0.95 < (mask.width / mask.height) / (picture.width / picture.height) < 1.05:
+        if not _same_shape(mask.width / mask.height, picture):
             raise ValueError(f"its mask, {mask.height}x{mask.width}, is not the shape of the upright picture")
         return [self.pixels.fit(picture), self.pixels.fit(mask, "nearest")]
 
@@ -119,3 +141,7 @@ class PictureSource:
                 f"Over {BROKEN_SHARE:.0%} of the pictures are broken: "
                 f"{listing(sorted(self._broken.values()))}. Copy the data again, or remove those files."
             )
+
+
+def _same_shape(aspect: float, picture: Image.Image) -> bool:
+    return 0.95 < aspect / (picture.width / picture.height) < 1.05

@@ -9,15 +9,16 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, PositiveFloat, PositiveInt
 
+from edgeprune.data.task import Boxes, Kind
 from edgeprune.errors import InputError
 from edgeprune.files import validated
 
-FORMAT = 1
-FILE_NAME = "preprocess.json"
+FORMAT = 2
+FILE_NAME, ANCHORS_NAME = "preprocess.json", "anchors.npy"
+PADDING = 114
 
 Arrays = Sequence[np.ndarray]
 Run = Callable[[Arrays], Arrays]
-Task = Literal["classification", "segmentation", "regression", "unlabelled"]
 
 
 class Pixels(BaseModel):
@@ -26,9 +27,9 @@ class Pixels(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     size: tuple[PositiveInt, PositiveInt]
-    resize: Literal["crop", "stretch"] = "crop"
+    resize: Literal["crop", "stretch", "letterbox"] = "crop"
     crop_fraction: float = Field(1.0, gt=0, le=1)
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
+    interpolation: Literal["nearest", "linear", "bilinear", "bicubic", "lanczos"] = "bilinear"
     colour: Literal["RGB", "grey"] = "RGB"
     mean: tuple[FiniteFloat, ...] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, ...] = (0.229, 0.224, 0.225)
@@ -39,9 +40,26 @@ class Pixels(BaseModel):
 
     def fit(self, image: Image.Image, interpolation: str | None = None) -> np.ndarray:
         """`image` at the input size. Only the part that survives the crop is resampled."""
-        resample = Image.Resampling[(interpolation or self.interpolation).upper()]
-        box = self._centre(image.width, image.height) if self.resize == "crop" else None
-        return np.asarray(image.resize(self.size[::-1], resample, box))
+        left, top, width, height = self.frame(image.width, image.height)
+        box = self._centre(image.width, image.height) if self.resize == "crop" else (0, 0, *image.size)
+        if (interpolation := interpolation or self.interpolation) == "linear":  # As OpenCV: no antialiasing.
+            image = image.transform((width, height), Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
+        else:
+            image = image.resize((width, height), Image.Resampling[interpolation.upper()], box)
+        if self.resize != "letterbox":
+            return np.asarray(image)
+        canvas = Image.new(image.mode, self.size[::-1], (PADDING,) * len(image.getbands()))
+        canvas.paste(image, (left, top))
+        return np.asarray(canvas)
+
+    def frame(self, width: int, height: int) -> tuple[int, int, int, int]:
+        """The left, top, width and height of the part of the input that a picture of that size fills."""
+        rows, columns = self.size
+        if self.resize != "letterbox":
+            return 0, 0, columns, rows
+        scale = min(rows / height, columns / width)
+        width, height = max(round(width * scale), 1), max(round(height * scale), 1)
+        return (columns - width) // 2, (rows - height) // 2, width, height
 
     def _centre(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The source region that torchvision's Resize and CenterCrop keep, with their rounding."""
@@ -71,9 +89,10 @@ class Preprocess(BaseModel):
 
     format: int = FORMAT
     image: Pixels | None = None  # None when the data were model-ready arrays
-    task: Task = "unlabelled"
+    task: Kind = "unlabelled"
     classes: tuple[str, ...] = ()
     ignore_index: int | None = None
+    boxes: Boxes | None = None
     hold_out: HoldOut | None = None
 
 
@@ -87,4 +106,11 @@ def read_preprocess(folder: Path) -> Preprocess | None:
         raise InputError(f"{path} is not valid JSON: {error}. Mend it, or build again.") from error
     if isinstance(values, dict) and isinstance(found := values.get("format"), int) and found > FORMAT:
         raise InputError(f"{path} has format {found}; this edgeprune reads {FORMAT}. Upgrade edgeprune.")
-    return validated(Preprocess, values, str(path))
+    known = validated(Preprocess, values, str(path))
+    if not (known.boxes and known.boxes.offset_weights):
+        return known
+    try:
+        anchors = np.load(folder / ANCHORS_NAME)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} needs the {ANCHORS_NAME} that was built with it: {error}") from error
+    return known.model_copy(update={"boxes": known.boxes.model_copy(update={"anchors": anchors})})

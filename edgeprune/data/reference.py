@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from edgeprune.data.pictures import Pictures, PictureSource
-from edgeprune.data.preprocess import FILE_NAME, Pixels, Run
+from edgeprune.data.preprocess import ANCHORS_NAME, FILE_NAME, Pixels, Run
 from edgeprune.data.split import Dataset
 from edgeprune.files import atomic, write_text
 
@@ -25,6 +25,9 @@ def write_preprocess(folder: Path, dataset: Dataset, run: Run) -> None:
     arrays |= {f"output_{n}": np.ascontiguousarray(array) for n, array in enumerate(run(inputs))}
     with atomic(folder / "reference.npz") as scratch:
         np.savez(scratch, **arrays)
+    if (boxes := dataset.preprocess.boxes) and boxes.anchors is not None:
+        with atomic(folder / ANCHORS_NAME) as scratch:
+            np.save(scratch, boxes.anchors)
     write_text(folder / FILE_NAME, dataset.preprocess.model_dump_json(indent=2) + "\n")
 
 

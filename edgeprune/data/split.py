@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from edgeprune.data.preprocess import Preprocess, Task
+from edgeprune.data.preprocess import Preprocess
+from edgeprune.data.task import Task
 from edgeprune.errors import InputError
 
 Indices = Sequence[int] | np.ndarray
@@ -106,22 +107,25 @@ class Dataset:
     train: Split
     val: Split
     preprocess: Preprocess
-    digest: Callable[[], str]  # of the samples; it looks at every file, so only when asked
+    digest: Callable[[], str | None]  # of the samples; it looks at every file, so only when asked
     remarks: tuple[str, ...] = ()
+    metric: Callable[..., float] | None = None
+    loss: Callable[..., Any] | None = None
 
     @property
     def task(self) -> Task:
         """What the model's first output is. A classifier given no labels is still "classification"."""
-        return self.preprocess.task
+        return Task(self.preprocess.task, self.preprocess.boxes, self.metric, self.loss)
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.preprocess.classes
 
     @property
-    def fingerprint(self) -> str:
-        """Changes with the samples, the split and the preprocessing."""
-        return hashlib.sha256((self.digest() + self.preprocess.model_dump_json()).encode()).hexdigest()
+    def fingerprint(self) -> str | None:
+        """Changes with the samples, the split and the preprocessing. None for samples that the user's code makes."""
+        samples = self.digest()
+        return samples and hashlib.sha256((samples + self.preprocess.model_dump_json()).encode()).hexdigest()
 
     @property
     def notes(self) -> list[str]:

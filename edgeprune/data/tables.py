@@ -1,7 +1,6 @@
 """Model-ready samples as named columns of arrays, held in memory or made by the user's code."""
 
 import hashlib
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -101,9 +100,8 @@ class Items:
     def strata(self, label: str) -> np.ndarray | None:
         return self._targets
 
-    def digest(self) -> str:
-        """Never the same twice: what the user's code will return cannot be known."""
-        return uuid.uuid4().hex
+    def digest(self) -> None:
+        """What the user's code will return cannot be known."""
 
 
 Table = Columns | Items

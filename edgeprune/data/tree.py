@@ -49,10 +49,18 @@ def splits(root: Path) -> list[Path]:
     # "train" is also a class, beside "car" and "ship"; as a split it has folders of its own.
     if len(found) == 2 or (found and (len(inside) == 1 or children(found[0]))):
         return found
-    wrapped = len(inside) == 1 and children(inside[0]) and not any(map(is_picture, entries(root)))
-    if wrapped and not inside[0].is_symlink():
-        return splits(inside[0])  # the extra level that unzipping leaves
-    return [root]
+    return splits(inside[0]) if _wraps(root) else [root]
+
+
+def unwrapped(root: Path) -> Path:
+    """Past the extra levels that unzipping leaves."""
+    return unwrapped(children(root)[0]) if _wraps(root) and len(entries(root)) == 1 else root
+
+
+def _wraps(root: Path) -> bool:
+    inside = children(root)
+    lone = len(inside) == 1 and not inside[0].is_symlink()
+    return lone and bool(children(inside[0])) and not any(map(is_picture, entries(root)))
 
 
 def nothing_in(folder: Path) -> InputError:

@@ -38,11 +38,37 @@ HARMLESS.append(np.float64(0).__reduce__()[0])
 
 def read_tensors(path: Path, allow_pickle: bool) -> State:
     """Every tensor in the file, by its dotted path through the nested dicts."""
+    return dict(_tensors(_read(path, allow_pickle)))
+
+
+def read_modules(path: Path) -> dict[str, nn.Module]:
+    """The whole models in a pickle, by their keys: the one there is, or the averaged one and then the raw one."""
+    saved = _read(path, allow_pickle=True)
+    items = saved.items() if isinstance(saved, Mapping) else [("", saved)]
+    found = {str(key): item for key, item in items if isinstance(item, nn.Module) and item.state_dict()}
+    keys = sorted(
+        (key for key in found if not TRAINING_STATE.match(key)), key=lambda key: not AVERAGED.search(key)
+    )
+    if not _one_choice(keys):
+        held = f"several models ({listing(keys)})" if keys else "weights, but not how to build the model"
+        raise InputError(f"{path} holds {held}. Use --model FILE.py:factory (or timm:NAME) --weights {path}.")
+    return {key: found[key] for key in keys}
+
+
+def _one_choice(names: list[str]) -> bool:
+    return [bool(AVERAGED.search(name)) for name in names] in ([True], [False], [True, False])
+
+
+def _read(path: Path, allow_pickle: bool) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
         with torch.serialization.safe_globals(HARMLESS):
-            return dict(_tensors(torch.load(path, map_location="cpu", weights_only=not allow_pickle)))
+            return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{path} was saved with the package '{error.name}'. Install that to open it."
+        ) from error
     except Exception as error:  # A pickle can raise anything.
         if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL ([\w.]+)", str(error))):
             raise InputError(
@@ -84,7 +110,7 @@ def weight_sets(module: nn.Module, tensors: State, checkpoint: Checkpoint) -> di
                 f"{checkpoint.path} has weights that the model lacks: {listing(extra)}. {SAME_MODEL}"
             )
     prefixes = sorted(sets, key=lambda prefix: not AVERAGED.search(prefix))
-    if [bool(AVERAGED.search(prefix)) for prefix in prefixes] not in ([True], [False], [True, False]):
+    if not _one_choice(prefixes):
         raise InputError(
             f"{checkpoint.path} holds several sets of weights: {listing(p.rstrip('.') for p in prefixes)}. "
             f"Choose one, as in --weights {checkpoint.path}:{prefixes[0].rstrip('.')}."

@@ -1,6 +1,8 @@
 """Fits a model and its data to each other: the input's size and colour, the task, the classes."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +11,8 @@ import torch
 from torch import nn
 
 from edgeprune import network, tasks
-from edgeprune.data import Arrays, Dataset, Preprocess, Run, Task
+from edgeprune.data import Arrays, Dataset, Kind, Preprocess, Run
+from edgeprune.data.detectors import YOLO_PIXELS, boxes_by_shape
 from edgeprune.data.folders import Layout
 from edgeprune.data.labels import Head, match_outputs
 from edgeprune.data.opening import Found, check_shapes, choose_pixels, open_dataset, picture_settings
@@ -31,6 +34,8 @@ class Request(NamedTuple):
     seed: int
     new_head: bool
     ignore_index: int | None
+    metric: Callable[..., float] | None
+    loss: Callable[..., Any] | None
 
 
 class Fitted(NamedTuple):
@@ -64,8 +69,10 @@ def capture_alone(spec: Spec, size: tuple[int, int] | None) -> Model:
 
 
 def _fit_one(loaded: Loaded, request: Request) -> Fitted:
-    run, notes = _runner(loaded.model), list(loaded.notes)
-    dataset = _open(loaded, request, run)
+    run = _runner(loaded.model)
+    loaded, request = _settle_boxes(loaded, request, run)
+    notes = list(loaded.notes)
+    dataset = replace(_open(loaded, request, run), metric=request.metric, loss=request.loss)
     if request.settings and dataset.preprocess.image is None:
         notes.append("Arrays reach the model as they are, so --input-size, --mean and --std are not used.")
     if dataset.preprocess.image and "mean" not in loaded.settings | request.settings:
@@ -73,10 +80,17 @@ def _fit_one(loaded: Loaded, request: Request) -> Fitted:
     example, known = _example(dataset), _known(loaded, request, dataset, run)
     dataset, head = match_outputs(dataset, run(example)[0].shape[1:], known, request.new_head)
     if not dataset.val.labelled:
+        if request.loss:
+            raise InputError(
+                "--loss needs labels, and the data have none. Without it, the original model teaches."
+            )
+        classes = dataset.task.kind in ("classification", "segmentation")
         way = (
-            "closeness to"
-            if dataset.task in ("unlabelled", "regression")
+            "--metric against"
+            if request.metric
             else "how often its top class agrees with"
+            if classes
+            else "closeness to"
         )
         notes.append(f"The data have no labels, so the model is scored by {way} the original.")
     if isinstance(model := loaded.model, onnx.ModelProto):
@@ -86,6 +100,28 @@ def _fit_one(loaded: Loaded, request: Request) -> Fitted:
     if head:
         notes.append(_change_head(model, head))
     return Fitted(model, dataset, notes)
+
+
+def _settle_boxes(loaded: Loaded, request: Request, run: Run) -> tuple[Loaded, Request]:
+    """A detector gets box labels or none, and any other model gets no box labels."""
+    if not isinstance(found := request.found, Layout):
+        return loaded, request
+    if loaded.known.boxes:
+        return loaded, request._replace(found=found.for_detector())
+    if found.task != "detection":
+        return loaded, request
+    bare = request._replace(found=found.unlabelled())
+    output = run(_example(_open(loaded, bare, run)))[0].shape[1:]
+    if boxes := boxes_by_shape(output, len(found.classes)):
+        known = loaded.known.model_copy(update={"task": "detection", "boxes": boxes})
+        loaded = replace(loaded, settings=YOLO_PIXELS | loaded.settings, known=known)
+    verdict = (
+        "is read as YOLO's"
+        if boxes
+        else f"is no known form for {len(found.classes)} classes: the boxes are not used"
+    )
+    note = f"The model's first output, {dimensions(output)}, {verdict}."
+    return replace(loaded, notes=(*loaded.notes, note)), request if boxes else bare
 
 
 def _open(loaded: Loaded, request: Request, run: Run) -> Dataset:
@@ -167,7 +203,7 @@ def _known(loaded: Loaded, request: Request, dataset: Dataset, run: Run) -> Prep
     return loaded.known.model_copy(update=facts)
 
 
-def _apparent_task(batches: list[Arrays], example: np.ndarray) -> Task:
+def _apparent_task(batches: list[Arrays], example: np.ndarray) -> Kind:
     """Whether the output is class scores. In doubt it is not: closeness is a sound score for any output."""
     output = np.concatenate([outputs[0] for outputs in batches])
     # Up to four channels may be a box or a picture, and embeddings come in multiples of 64.

@@ -1,17 +1,11 @@
 """Builds the model that a Spec names, with what is known of the input that it expects."""
 
-import contextlib
 import copy
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
 from typing import Any, cast
 
 import onnx
@@ -20,13 +14,14 @@ from torch import nn
 
 from edgeprune import network
 from edgeprune.data import Preprocess
+from edgeprune.data.detectors import YOLO_PIXELS
 from edgeprune.data.opening import Shape
 from edgeprune.data.preprocess import read_preprocess
-from edgeprune.data.wording import first_line
-from edgeprune.errors import EdgepruneError, InputError, suggestion
-from edgeprune.models import checkpoints, onnx_files, zoo
+from edgeprune.errors import InputError
+from edgeprune.models import checkpoints, detectors, onnx_files, zoo
 from edgeprune.models.exported import load_exported
-from edgeprune.models.spec import Spec
+from edgeprune.models.functions import blaming, imported
+from edgeprune.models.spec import Named, Spec
 from edgeprune.network.core import inputs_of, shape_of
 
 
@@ -43,6 +38,24 @@ class Loaded:
 
 def load(spec: Spec, size: tuple[int, int] | None, training: bool) -> list[Loaded]:
     """The model; twice, averaged weights first, if the checkpoint also has raw ones."""
+    return [_adapted(loaded, size) for loaded in _versions(spec, size, training)]
+
+
+def _adapted(loaded: Loaded, size: tuple[int, int] | None) -> Loaded:
+    if found := detectors.adapt(loaded.model, size, loaded.known.classes):
+        notes = (*loaded.notes, *found.notes)
+        return Loaded(found.module, ["x"], None, found.settings, found.known, loaded.weights, notes)
+    return loaded
+
+
+def _versions(spec: Spec, size: tuple[int, int] | None, training: bool) -> list[Loaded]:
+    if spec.weights is None and spec.kind == "pickle":
+        return [
+            replace(
+                _from_module(module), weights=key, notes=(f"Took '{key}' from {spec.source}.",) * bool(key)
+            )
+            for key, module in checkpoints.read_modules(spec.source).items()
+        ]
     if spec.weights is None:
         return [_build(spec, size, training)]
     path = spec.weights.path
@@ -53,7 +66,13 @@ def load(spec: Spec, size: tuple[int, int] | None, training: bool) -> list[Loade
     assert isinstance(loaded.model, nn.Module)
     for prefix, state in checkpoints.weight_sets(loaded.model, tensors, spec.weights).items():
         module = copy.deepcopy(loaded.model)
-        widths = {len(state[name]) for name in checkpoints.misfits(module, state)}
+        # A detector's last layers have a row for each class of each anchor.
+        own, classes = module.state_dict(), len(loaded.known.classes)
+        widths = {
+            len(state[n]) // (len(own[n]) // classes if classes else 1)
+            for n in checkpoints.misfits(module, state)
+            if len(own[n]) >= classes
+        }
         if spec.kind in ("timm", "torchvision") and len(widths) == 1:  # fine-tuned on other classes
             module = cast(nn.Module, build(num_classes=widths.pop()).model)
         checkpoints.load_state(module, state, path)
@@ -65,10 +84,12 @@ def load(spec: Spec, size: tuple[int, int] | None, training: bool) -> list[Loade
 def _build(spec: Spec, size: tuple[int, int] | None, training: bool, **options: Any) -> Loaded:
     match spec.kind:
         case "module":
-            with _blaming("The module cannot be copied"):
-                return _from_module(copy.deepcopy(spec.source))
+            with blaming("The module cannot be copied"):
+                return _from_module(copy.deepcopy(detectors.unwrapped(spec.source)))
         case "factory":
-            return _from_module(_call_factory(*spec.source))
+            return _from_module(_call_factory(spec.source))
+        case "pickle":
+            return _from_module(next(iter(checkpoints.read_modules(spec.source).values())))
         case "timm" | "torchvision":
             return _from_zoo(spec, size, training, options)
         case "pt2":
@@ -78,7 +99,10 @@ def _build(spec: Spec, size: tuple[int, int] | None, training: bool, **options: 
             net = network.load(spec.source)
             return _finished(net, {node.name: shape_of(node) for node in inputs_of(net)}, spec.source.parent)
         case "onnx":
-            return _finished(*onnx_files.read(spec.source), spec.source.parent)
+            model, sides = onnx_files.read(spec.source)
+            loaded = _finished(model, sides, spec.source.parent)
+            stated = None if loaded.known.image else onnx_files.stated_detector(model)
+            return replace(loaded, settings=YOLO_PIXELS, known=stated) if stated else loaded
 
 
 def _finished(model: nn.Module | onnx.ModelProto, shapes: dict[str, Shape], folder: Path) -> Loaded:
@@ -106,7 +130,7 @@ def _from_zoo(spec: Spec, size: tuple[int, int] | None, training: bool, options:
     build: Callable[..., nn.Module] = (
         partial(zoo.timm_model, size=size) if spec.kind == "timm" else zoo.torchvision_model
     )
-    with _blaming(
+    with blaming(
         f"{spec.kind}:{name} cannot be loaded", "With no network, give a local checkpoint as --weights."
     ):
         loaded = _from_module(build(name, pretrained and not scratch, **options))
@@ -115,44 +139,17 @@ def _from_zoo(spec: Spec, size: tuple[int, int] | None, training: bool, options:
         return replace(
             loaded, settings=settings, notes=(f"timm has no weights for {name}: it starts untrained.",)
         )
-    return loaded if spec.kind == "timm" else replace(loaded, settings=zoo.torchvision_settings(name))
+    if spec.kind == "timm":
+        return loaded
+    return replace(
+        loaded, settings=zoo.torchvision_settings(name), known=Preprocess(classes=zoo.detected_classes(name))
+    )
 
 
-def _call_factory(where: str, name: str) -> nn.Module:
-    file = Path(where).expanduser().resolve() if where.endswith(".py") else None
-    # As when Python runs a script, the file can import its neighbours; a pickle may need them later, too.
-    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
-        sys.path.insert(0, folder)
-    with _blaming(f"Importing {where} failed"):
-        source = _import_file(file) if file else importlib.import_module(where)
-    try:
-        factory = attrgetter(name)(source)
-    except AttributeError as error:
-        raise InputError(
-            f"{where} has no '{name}'.{suggestion(name, dir(source)) or ' Check --model.'}"
-        ) from error
-    with _blaming(f"{where}:{name}() failed", "It must take no arguments and return an nn.Module."):
-        module = copy.deepcopy(factory if isinstance(factory, nn.Module) else factory())
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{where}:{name}() returned a {type(module).__name__}. It must return an nn.Module.")
-    return module
-
-
-def _import_file(file: Path) -> ModuleType:
-    # Not under the file's own name, which is often "model" or "models" and could hide another module.
-    spec = importlib.util.spec_from_file_location(f"_edgeprune_factory_{file.stem}", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@contextlib.contextmanager
-def _blaming(what: str, step: str = "Mend that, then run again.") -> Iterator[None]:
-    """The block runs other people's code, which can raise anything, or exit."""
-    try:
-        yield
-    except EdgepruneError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{what} ({first_line(error)}). {step}") from error
+def _call_factory(named: Named) -> nn.Module:
+    factory, title = imported(named), f"{named.where}:{named.name}()"
+    with blaming(f"{title} failed", "It must take no arguments and return an nn.Module."):
+        module = factory if isinstance(factory, nn.Module) else factory()
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{title} returned a {type(module).__name__}. It must return an nn.Module.")
+        return copy.deepcopy(detectors.unwrapped(module))

@@ -1,12 +1,14 @@
 """An ONNX file as the model: its inputs, a trial run, and a cut of its classes."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from edgeprune.data import Arrays, Run
+from edgeprune.data import Arrays, Preprocess, Run
+from edgeprune.data.detectors import boxes_by_shape
 from edgeprune.data.finished import known_sides
 from edgeprune.data.opening import Shape
 from edgeprune.data.wording import first_line
@@ -22,6 +24,15 @@ def read(path: Path) -> tuple[onnx.ModelProto, dict[str, Shape]]:
         raise InputError(
             f"{path} is not a valid ONNX model ({first_line(error)}). Export or copy it again."
         ) from error
+
+
+def stated_detector(model: onnx.ModelProto) -> Preprocess | None:
+    """What ultralytics' export says of itself in its metadata."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    classes = tuple(name for _, name in re.findall(r"""\d+: (['"])(.*?)\1""", metadata.get("names", "")))
+    sides = model.graph.output[0].type.tensor_type.shape.dim[1:]
+    boxes = boxes_by_shape(tuple(side.dim_value for side in sides), len(classes)) if classes else None
+    return Preprocess(task="detection", classes=classes, boxes=boxes) if boxes else None
 
 
 def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:

@@ -2,14 +2,15 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from edgeprune.errors import InputError
+from edgeprune.errors import InputError, similar_file
 
-Kind = Literal["module", "timm", "torchvision", "factory", "pt2", "folder", "onnx"]
+Kind = Literal["module", "timm", "torchvision", "factory", "pickle", "pt2", "folder", "onnx"]
 FORMS = (
-    "timm:NAME, torchvision:NAME, FILE.py:factory, package.module:factory, a .pt2, an .onnx, "
+    "timm:NAME, torchvision:NAME, FILE.py:factory, package.module:factory, a .pt2, an .onnx, a pickled model, "
     "or a folder written by train or build"
 )
 CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
@@ -18,6 +19,11 @@ CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
 class Checkpoint(NamedTuple):
     path: Path
     key: str | None = None  # which set of weights, where the file has several
+
+
+class Named(NamedTuple):
+    where: str  # A file or a module.
+    name: str
 
 
 class Spec(NamedTuple):
@@ -29,6 +35,11 @@ class Spec(NamedTuple):
 
 def parse(model: Any, weights: str | os.PathLike[str] | None, allow_pickle: bool) -> Spec:
     kind, source = _model(model)
+    if kind == "pickle" and not allow_pickle:
+        raise InputError(
+            f"{source} is a checkpoint. If it holds a whole model, as ultralytics' do, and you trust it, add "
+            f"--allow-pickle. If it holds only weights, use --model FILE.py:factory (or timm:NAME) --weights {source}."
+        )
     if kind == "onnx" and weights is not None:
         raise InputError("An ONNX file holds its own weights. Leave out --weights.")
     return Spec(kind, source, None if weights is None else _checkpoint(str(weights)), allow_pickle)
@@ -45,17 +56,31 @@ def _model(model: Any) -> tuple[Kind, Any]:
     if text.startswith("torchvision:"):
         return "torchvision", text.removeprefix("torchvision:")
     path = Path(text).expanduser()
-    if not path.exists() and (match := re.fullmatch(r"(.+):([\w.]+)(?:\(\))?", text)):
-        if match[1].endswith(".py") and not Path(match[1]).expanduser().is_file():
-            raise InputError(f"There is no file {match[1]}. Check --model.")
-        return "factory", (match[1], match[2])
+    if not path.exists() and (named := _named(text, "--model")):
+        return "factory", named
     return _stored(path)
+
+
+def function(given: Any, option: str) -> Named | Callable[..., Any] | None:
+    if given is None or callable(given):
+        return given
+    if named := _named(str(given), option):
+        return named
+    raise InputError(f"{option} takes FILE.py:function or package.module:function, not '{given}'.")
+
+
+def _named(text: str, option: str) -> Named | None:
+    if not (match := re.fullmatch(r"(.+):([\w.]+)(?:\(\))?", text)):
+        return None
+    if match[1].endswith(".py") and not Path(match[1]).expanduser().is_file():
+        raise InputError(f"There is no file {match[1]}.{similar_file(match[1]) or f' Check {option}.'}")
+    return Named(match[1], match[2])
 
 
 def _stored(path: Path) -> tuple[Kind, Path]:
     suffix = path.suffix.lower()
     if not path.exists():
-        raise InputError(f"There is no model '{path}'. --model takes {FORMS}.")
+        raise InputError(f"There is no model '{path}'.{similar_file(path)} --model takes {FORMS}.")
     if path.is_dir():
         for folder in (path / "pruned", path / "model", path):
             if (folder / "graph.json").is_file():
@@ -64,10 +89,7 @@ def _stored(path: Path) -> tuple[Kind, Path]:
     if suffix == ".py":
         raise InputError(f"Name the function in {path} that returns the model: --model {path}:factory.")
     if suffix in CHECKPOINTS:
-        raise InputError(
-            f"{path} is a checkpoint, which does not say how to build the model. "
-            f"Use --model FILE.py:factory (or timm:NAME) --weights {path}."
-        )
+        return "pickle", path
     if suffix not in (".pt2", ".onnx"):
         raise InputError(f"{path} is not a kind of model that edgeprune reads. --model takes {FORMS}.")
     return "pt2" if suffix == ".pt2" else "onnx", path
@@ -78,4 +100,4 @@ def _checkpoint(text: str) -> Checkpoint:
     for checkpoint in (Checkpoint(Path(text).expanduser()), Checkpoint(Path(name).expanduser(), key)):
         if checkpoint.path.is_file():
             return checkpoint
-    raise InputError(f"There is no checkpoint file '{text}'. Check --weights.")
+    raise InputError(f"There is no checkpoint file '{text}'.{similar_file(text) or ' Check --weights.'}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from edgeprune.data import Dataset
 from edgeprune.data.named import DOWNLOADS, named_folder
 from edgeprune.data.opening import find
-from edgeprune.models.spec import parse
+from edgeprune.models.spec import function, parse
 
 if TYPE_CHECKING:
     import onnx
@@ -37,9 +37,12 @@ def prepare(
     new_head: bool = False,
     allow_pickle: bool = False,
     ignore_index: int | None = None,
+    metric: Any = None,
+    loss: Any = None,
 ) -> Subject:
     """Load both and fit them to each other, or raise InputError. A module that is passed is not changed."""
     spec = parse(model, weights, allow_pickle)
+    metric, loss = function(metric, "--metric"), function(loss, "--loss")
     if (
         isinstance(data, str)
         and data.lower() in DOWNLOADS
@@ -50,11 +53,13 @@ def prepare(
         download_dataset(data)
     found = find(data)
     from edgeprune.models.fitting import Request, fit
+    from edgeprune.models.functions import as_loss, as_metric
 
     settings = {
         key: value for key, value in (("size", input_size), ("mean", mean), ("std", std)) if value is not None
     }
-    return Subject(*fit(spec, Request(found, settings, seed, new_head, ignore_index)))
+    own = (as_metric(metric) if metric else None, as_loss(loss) if loss else None)
+    return Subject(*fit(spec, Request(found, settings, seed, new_head, ignore_index, *own)))
 
 
 def prepare_alone(

@@ -69,6 +69,14 @@ def torchvision_settings(name: str) -> Settings:
     return settings
 
 
+def detected_classes(name: str) -> tuple[str, ...]:
+    """COCO's, for one of torchvision's detectors; none for its other models."""
+    from torchvision import models
+
+    detects = name.lower() in models.list_models(models.detection)
+    return tuple(models.get_model_weights(name)["DEFAULT"].meta["categories"]) if detects else ()
+
+
 def download_dataset(name: str) -> None:
     from torchvision import datasets
 

@@ -88,6 +88,8 @@ def _unify(node: fx.Node, batch: int) -> None:
         if following and (len(following) == 1 or batch == 1) and not is_stored(args[0]):
             shape[following[0]] = -1
         node.target, node.args = aten.reshape.default, (args[0], shape)
+    elif name == "type_as":  # Like expand_as, it reads no value of its second argument.
+        node.target, node.args = aten.to.dtype, (args[0], node.meta["dtype"], False, False, None)
     elif name == "expand_as":
         node.target, node.args = aten.expand.default, (args[0], list(shape_of(node)))
     elif name == "narrow" and args[2] >= 0:

@@ -62,6 +62,14 @@ def is_dense(node: fx.Node) -> bool:
     return is_layer(node) and groups_of(node) == 1 and op_name(node) not in TRANSPOSED_CONVS
 
 
+def decodes(layer: fx.Node) -> bool:
+    """Whether the layer takes an expectation over a softmax, as a detector does to get its boxes."""
+    source = args_of(layer)[0]
+    while op_name(source) in ("transpose", "permute", "reshape"):
+        source = args_of(source)[0]
+    return op_name(source) == "softmax"
+
+
 def is_shared(net: Network, node: fx.Node) -> bool:
     """Whether another node reads one of this node's tensors, so that they cannot be changed for it alone."""
     names = {tensor.target for tensor in node.all_input_nodes if is_stored(tensor)}

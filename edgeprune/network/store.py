@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import fx
 
 from edgeprune.errors import InputError
@@ -26,6 +26,22 @@ _NAME = re.compile(r"[\w.\- /:]+")
 
 
 def save(net: Network, folder: Path) -> None:
+    with atomic(folder / WEIGHTS) as scratch:  # safetensors' own writer would hide a full disk's OSError.
+        scratch.write_bytes(serialized(net))
+    write_text(folder / GRAPH, json.dumps(described(net)))
+
+
+def serialized(net: Network) -> bytes:
+    return safetensors.torch.save(
+        {name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}
+    )
+
+
+def deserialized(saved: dict[str, Any], weights: bytes) -> Network:
+    return rebuilt(saved, safetensors.torch.load(weights))
+
+
+def described(net: Network) -> dict[str, Any]:
     nodes = []
     for node in net.graph.nodes:
         target = getattr(node.target, "__name__", "") if node.target in _OPERATORS.values() else node.target
@@ -39,10 +55,12 @@ def save(net: Network, folder: Path) -> None:
         if node.op == "placeholder":
             entry.update(shape=node.meta["shape"], dtype=_encode(node.meta["dtype"]))
         nodes.append(entry)
-    with atomic(folder / WEIGHTS) as scratch:
-        save_file({name: tensor.cpu().contiguous() for name, tensor in net.state_dict().items()}, scratch)
-    trainable = [name for name, _ in net.named_parameters()]
-    write_text(folder / GRAPH, json.dumps({"format": FORMAT, "trainable": trainable, "nodes": nodes}))
+    return {"format": FORMAT, "trainable": [name for name, _ in net.named_parameters()], "nodes": nodes}
+
+
+def rebuilt(saved: dict[str, Any], weights: dict[str, torch.Tensor]) -> Network:
+    tensors = {name: weights[name] for name in (*saved["trainable"], *weights)}  # In the saved order.
+    return annotate(assemble(_read_graph(saved["nodes"]), tensors, set(saved["trainable"])))
 
 
 def load(folder: Path) -> Network:
@@ -50,9 +68,7 @@ def load(folder: Path) -> Network:
         saved = json.loads((folder / GRAPH).read_bytes())
         if saved["format"] > FORMAT:
             raise InputError(f"{folder} is in format {saved['format']}, from a newer edgeprune. Upgrade it.")
-        graph, weights = _read_graph(saved["nodes"]), load_file(folder / WEIGHTS)
-        tensors = {name: weights[name] for name in (*saved["trainable"], *weights)}  # In the saved order.
-        return annotate(assemble(graph, tensors, set(saved["trainable"])))
+        return rebuilt(saved, safetensors.torch.load_file(folder / WEIGHTS))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{folder} does not hold a whole saved model: {error}") from error
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from edgeprune.device import Device
 from edgeprune.records import Accuracy, Speed, Stage, StageName
 
 MIN_SAMPLES = 500  # A time budget may shorten the held-out split, but not below this.
-TRIAL_SAMPLES = 16
+TRIAL_SAMPLES, CHECKED_SAMPLES = 16, 256
 
 
 class Version(NamedTuple):
@@ -31,20 +32,31 @@ class Assessor:
     def __init__(self, device: Device, dataset: Dataset, baseline: onnx.ModelProto, batch_size: int) -> None:
         self.device, self.task, self.val, self.batch_size = device, dataset.task, dataset.val, batch_size
         self.notes: list[str] = []
-        self._baseline = graph.Runner(baseline)
-        self._reference = tasks.Remembered(self._baseline)
+        self._plain = baseline
+        self._reference = tasks.Remembered(lambda inputs: self._baseline(inputs))
 
-    def check_baseline(self) -> None:
-        """Stop at once if the model is no better than guessing."""
-        if self.val.labelled:
-            tasks.check_above_chance(tasks.evaluate(self._baseline, self.val.sample(256, 0), self.task))
+    @cached_property
+    def _baseline(self) -> graph.Runner:
+        return graph.Runner(self._plain)
 
-    def limit(self, seconds: float) -> None:
-        """Score on no more samples than the baseline can do in that time."""
+    def check_baseline(self, seconds: float | None) -> int:
+        """Stop at once if the model is no better than guessing, or the user's metric is upside down.
+
+        Gives the number of samples that the baseline can score in `seconds`.
+        """
+        if self.task.metric:
+            tasks.check_direction(self._baseline, self.val.sample(32, 0), self.task)
+        elif self.val.labelled:
+            count = CHECKED_SAMPLES if self.task.kind == "classification" else CHECKED_SAMPLES // 8
+            tasks.check_above_chance(tasks.evaluate(self._baseline, self.val.sample(count, 0), self.task))
+        if seconds is None or len(self.val) <= MIN_SAMPLES:
+            return len(self.val)
         trial = self.val.sample(TRIAL_SAMPLES, 0)
         inputs, started = trial.batch(range(len(trial))).inputs, time.monotonic()
         self._baseline(inputs)
-        count = max(MIN_SAMPLES, math.floor(seconds * len(trial) / (time.monotonic() - started)))
+        return max(MIN_SAMPLES, math.floor(seconds * len(trial) / (time.monotonic() - started)))
+
+    def limit(self, count: int) -> None:
         if count < len(self.val):
             self.notes.append(
                 f"To keep to the time budget, accuracy is on {count} of {len(self.val)} held-out samples."

@@ -1,30 +1,36 @@
 """A build, top to bottom: baseline, prune, deploy, measure, report."""
 
+import dataclasses
 import math
 import zlib
+from functools import partial
 from pathlib import Path
 
 import onnx
 import torch
 
-from edgeprune import graph, models, network, progress, quantize
+from edgeprune import graph, models, network, progress, quantize, tasks
+from edgeprune.cache import Entry
 from edgeprune.data import write_preprocess
 from edgeprune.device import Device, write_bundle
 from edgeprune.network import Network
-from edgeprune.pipeline import budget, describe, keeping, pruning, verdict
+from edgeprune.pipeline import budget, describe, pruning, verdict
 from edgeprune.pipeline.assessor import Assessor, Version
 from edgeprune.pipeline.clock import Clock
 from edgeprune.pipeline.deployer import Deployer
 from edgeprune.pipeline.folder import OutputFolder
-from edgeprune.prune.resolution import working_size
+from edgeprune.pipeline.keeping import Keeper, Pruned, device_key, model_key, settings_key
 from edgeprune.recipe import Recipe
 from edgeprune.records import Report, Speed, Stage, StageName
 from edgeprune.recover.hardware import reuse_freed_memory
+from edgeprune.recover.training import Length
+from edgeprune.report.previews import Preview, previews
 from edgeprune.search.latency import LatencyModel
-from edgeprune.search.schedule import Schedule
+from edgeprune.search.rounds import forget_rounds
 
 # An engine rounds in other places than the simulation does; past this it computes something else.
 ENGINE_TOLERANCE = 0.5
+PRUNING, MEASURING = "prune and fine-tune", "measure"
 
 
 class Build:
@@ -34,111 +40,137 @@ class Build:
         self.recipe, self.device, self.out, self.clock = recipe, device, out, clock
         self.dense, self.dataset = subject.model, subject.dataset
         self.deployer = Deployer(device, self.dataset, recipe, out.scratch)
+        self.keeper, self._dense_key = Keeper(self.dataset, clock), model_key(self.dense)
+        self.budget = budget.Budget(recipe, clock, self.keeper.costs)
         self.notes = [*subject.notes, *device.notes]
         self.versions: dict[StageName, Version] = {}
-        self.pruned = keeping.Pruned(None, [])
-        self.kept_at: Path | None = None
-        self.seconds = recipe.time_budget
+        self.pruned = Pruned(None, [])
 
     @torch.random.fork_rng(devices=[])
     def run(self) -> Report:
         reuse_freed_memory()
         pruning.check_request(self.recipe, self.dense, self.device.target)
-        self._choose_budget()
-        compressed = quantized = self._baseline()
-        if isinstance(self.dense, Network) and pruning.prunes(self.recipe, self.dense):
-            with self.clock.step("prune and fine-tune"):
-                self.pruned = self._prune(self.dense, quantized)
+        prunes = pruning.prunes(self.recipe, self.dense)
+        self._choose_budget(prunes)
+        plain = self._baseline()
+        compressed = quantized = self._quantize("quantized baseline", plain, last=not prunes)
+        if isinstance(self.dense, Network) and prunes:
+            self.pruned = self._prune(self.dense, quantized)
         if self.pruned.net:
-            with self.clock.step("export"):
-                plain = self.deployer.to_onnx(self.pruned.net)
+            plain = self._export(self.pruned.net, model_key(self.pruned.net))
             self._score("pruned", self.deployer.save(plain), "fp32", plain)
-            compressed = self._quantize("final", plain)
+            compressed = self._quantize("final", plain, last=True)
         else:
             self.versions["final"] = self.versions["quantized baseline"]
-        with self.clock.step("measure"):
-            stages = self.assessor.stages(
-                self.versions, min(budget.MEASURING_SECONDS, self._share(0.02) or math.inf)
-            )
+        stages = self._measure()
         if self._gains_nothing(stages):
             self.notes.append("No pruned model was faster within the goal, so this one is only quantized.")
             trials = [trial.model_copy(update={"chosen": False}) for trial in self.pruned.trials]
-            self.pruned, compressed = keeping.Pruned(None, trials), quantized
+            self.pruned, compressed = Pruned(None, trials), quantized
             stages = [*stages[:2], stages[1].model_copy(update={"name": "final"})]
         self._estimate(stages)
         self._write(compressed)
         report = self._report(stages, compressed)
-        if self.kept_at and not report.passed:  # A busy machine may be to blame, so a rerun starts afresh.
-            keeping.forget(self.kept_at)
+        if not report.passed:  # A busy machine may be to blame, so what rests on timings is not kept.
+            for step in (MEASURING, PRUNING)[: 1 + self.recipe.searches]:
+                self.keeper.forget(step)
         return report
 
-    def _choose_budget(self) -> None:
-        unbounded = self.seconds is None and self.recipe.epochs is None
-        if unbounded and isinstance(self.dense, Network) and pruning.prunes(self.recipe, self.dense):
-            self.seconds = budget.default_seconds(self.dense, len(self.dataset.train))
+    def previews(self) -> list[list[Preview]]:
+        paths = (self.out.staged / name for name in ("baseline.onnx", "model.onnx") if self.recipe.previews)
+        return previews(self.dataset, [graph.Runner(graph.load(path)) for path in paths])
+
+    def _choose_budget(self, prunes: bool) -> None:
+        if isinstance(self.dense, Network) and prunes and self.budget.seconds is self.recipe.epochs is None:
+            choose = partial(budget.default_seconds, self.dense, len(self.dataset.train))
+            self.budget.seconds = seconds = self.keeper.facts("load", choose, self._dense_key)
             self.notes.append(
-                f"The time budget is {self.seconds // 60} min; a longer --time-budget gives a better model."
+                f"The time budget is {seconds // 60} min; a longer --time-budget gives a better model."
             )
         for note in (*self.notes, *self.dataset.notes):
             progress.say(note)
 
-    def _baseline(self) -> quantize.Compressed:
+    def _baseline(self) -> onnx.ModelProto:
         """The dense model goes all the way first, so whatever the target refuses shows before any training."""
-        with self.clock.step("export"):
-            plain = self.deployer.to_onnx(self.dense)
-            quantize.check_keep_float(plain, self.recipe.keep_float)
-            path = self.deployer.save(plain, self.out.staged / "baseline.onnx")
-            self.device.check(path)
-        with self.clock.step("check the baseline"):
-            self.assessor = Assessor(self.device, self.dataset, plain, self.recipe.batch_size)
-            self.assessor.check_baseline()
-            if seconds := self._share(budget.SCORING_SHARE):
-                self.assessor.limit(seconds)
-        quantized = self._quantize("quantized baseline", plain)
+        plain = self._export(self.dense, self._dense_key)
+        quantize.check_keep_float(plain, self.recipe.keep_float)
+        path = self.deployer.save(plain, self.out.staged / "baseline.onnx")
+        self.device.check(path)
+        self.assessor = Assessor(self.device, self.dataset, plain, self.recipe.batch_size)
+        seconds = self.budget.share(budget.SCORING_SHARE)
+        check = partial(self.assessor.check_baseline, seconds)
+        self.assessor.limit(self.keeper.facts("check the baseline", check, self._dense_key, seconds))
         self._score("baseline", path, "fp32", plain)
-        self.versions = dict(reversed(self.versions.items()))
-        return quantized
+        return plain
 
-    def _prune(self, dense: Network, quantized: quantize.Compressed) -> keeping.Pruned:
-        self.kept_at = keeping.place(dense, self.dataset, self.recipe, self.device, quantized.precision)
-        if pruned := keeping.recall(self.kept_at):
-            self.notes.append(
-                "The pruned model is from an earlier run; `edgeprune cache --clear` forgets it."
-            )
-            return pruned
-        unseen = self.versions["baseline"].score
-        attempts, chosen = pruning.prune(
-            dense, self.dataset, self.deployer, quantized, unseen, self._schedule()
+    def _export(self, model: Network | onnx.ModelProto, key: str) -> onnx.ModelProto:
+        def make() -> Entry:
+            simplified = self.deployer.simplified(model)
+            return Entry([self.deployer.parity, self.deployer.notes], simplified.SerializeToString())
+
+        settings = (self.device.target.opset, self.recipe.batch_size, self.recipe.seed)
+        (parity, notes), blob = self.keeper.stage("export", make, key, *settings)
+        self.deployer.parity, self.deployer.notes = dict(parity), list(notes)
+        with self.clock.step("export"):
+            return self.deployer.fitted(onnx.ModelProto.FromString(blob))
+
+    def _quantize(self, name: StageName, plain: onnx.ModelProto, last: bool) -> quantize.Compressed:
+        """Only the model that will be deployed is worth training with its rounding."""
+
+        def make() -> Entry:
+            length = self.budget.rounded_training() if last else Length(0)
+            result = self.deployer.compress(plain, self.budget.share(budget.QUANTIZING_SHARE), length)
+            return Entry({**vars(result), "model": None}, result.model.SerializeToString())
+
+        recipe = self.recipe
+        settings = repr(
+            (recipe.precision, recipe.keep_float, recipe.allowed_drop, recipe.seed, last, recipe.epochs)
         )
-        trials = [describe.trial(attempt, attempt is chosen, self.clock.started) for attempt in attempts]
-        pruned = keeping.Pruned(chosen.net if chosen else None, trials)
-        keeping.keep(self.kept_at, pruned)
-        return pruned
-
-    def _quantize(self, name: StageName, plain: onnx.ModelProto) -> quantize.Compressed:
-        with self.clock.step("quantize"):
-            compressed = self.deployer.compress(plain, self._share(budget.QUANTIZING_SHARE))
-            path = self.deployer.save(compressed.model)
-        self._score(name, path, compressed.precision, plain)
+        facts, blob = self.keeper.stage(
+            "quantize", make, model_key(plain), device_key(self.device), settings, self.budget.seconds
+        )
+        compressed = dataclasses.replace(quantize.Compressed(**facts), model=onnx.ModelProto.FromString(blob))
+        self._score(name, self.deployer.save(compressed.model), compressed.precision, plain)
         return compressed
 
     def _score(self, name: StageName, path: Path, precision: str, plain: onnx.ModelProto) -> None:
-        with self.clock.step("score"):
-            self.versions[name] = self.assessor.version(path, precision, plain)
-        score = self.versions[name].score
+        def make() -> dict:
+            return self.assessor.version(path, precision, plain).score.model_dump()
+
+        place = precision != "fp32" and device_key(self.device)
+        facts = self.keeper.facts(
+            "score", make, path.read_bytes(), self._dense_key, len(self.assessor.val), place
+        )
+        self.versions[name] = Version(path, precision, plain, score := tasks.Score(**facts))
         progress.say(f"{name.capitalize()}: {score.value:.1f} {score.metric} in {precision.upper()}.")
 
-    def _share(self, share: float) -> float | None:
-        return self.seconds and self.seconds * share
+    def _prune(self, dense: Network, quantized: quantize.Compressed) -> Pruned:
+        """A ratio depends on the target only through its alignment, so another target may reuse the model."""
+        alignment = self.device.target.alignment[quantized.precision]
+        target = (device_key(self.device), quantized.precision) if self.recipe.searches else alignment
+        ingredients = (self._dense_key, settings_key(self.recipe), repr(target))
 
-    def _schedule(self) -> Schedule:
-        """Pruning gets all but what the later stages will need, going by what they took for the dense model."""
-        if self.seconds is None:
-            return Schedule(epochs=self.recipe.epochs)
-        later = budget.finishing_seconds(self.clock.seconds)
-        return Schedule(
-            self.clock.started + 0.99 * self.seconds - later, self.recipe.epochs, self.clock.seconds["score"]
-        )
+        def make() -> Entry:
+            unseen, schedule = self.versions["baseline"].score, self.budget.schedule(quantized.hard)
+            shelf = self.keeper.shelf.within(*ingredients)
+            attempts, chosen = pruning.prune(
+                dense, self.dataset, self.deployer, quantized, unseen, schedule, shelf
+            )
+            trials = [describe.trial(attempt, attempt is chosen, self.clock.started) for attempt in attempts]
+            return Pruned(chosen.student.net if chosen else None, trials).entry()
+
+        pruned = Pruned.of(self.keeper.stage(PRUNING, make, *ingredients))
+        forget_rounds(self.keeper.shelf.within(*ingredients), len(pruned.trials))
+        return pruned
+
+    def _measure(self) -> list[Stage]:
+        def make() -> list[dict]:
+            seconds = min(budget.MEASURING_SECONDS, self.budget.share(0.02) or math.inf)
+            return [stage.model_dump() for stage in self.assessor.stages(self.versions, seconds)]
+
+        files = (version.path.read_bytes() for version in self.versions.values())
+        stages = self.keeper.facts(MEASURING, make, *files, device_key(self.device), len(self.assessor.val))
+        return [Stage(**stage) for stage in stages]
 
     def _gains_nothing(self, stages: list[Stage]) -> bool:
         if not (self.recipe.searches and self.pruned.trials):
@@ -190,17 +222,12 @@ class Build:
         layers = []
         if isinstance(self.dense, Network):
             layers = describe.layers(self.dense, self._shipped())
-            if (size := working_size(self._shipped())) != working_size(self.dense):
-                notes.append(
-                    f"The model shrinks its input to {size[0]}x{size[1]} as its first step; --no-resize forbids that."
-                )
-        if isinstance(self.recipe.sparsity, float) and self.recipe.sparsity:
+            notes += describe.pruning_notes(self.recipe, self.dense, self._shipped())
+        if reused := [
+            step for step in dict.fromkeys(self.keeper.reused) if step in ("quantize", PRUNING, MEASURING)
+        ]:
             notes.append(
-                "Unstructured zeros make the file compress better. They do not make this target faster."
-            )
-        if self.seconds and self.clock.elapsed > self.seconds:
-            notes.append(
-                f"The build took {self.clock.elapsed:.0f} s: its fixed steps did not fit the time budget."
+                f"Taken from an earlier run: {', '.join(reused)}. `edgeprune cache --clear` forgets it."
             )
         return Report(
             target=self.device.target.name,
@@ -216,5 +243,5 @@ class Build:
             seconds={**self.clock.seconds, "total": self.clock.elapsed},
             device=self.device.state().model_dump() if self.device.can_run else {},
             versions=describe.versions(),
-            notes=list(dict.fromkeys(notes)),
+            notes=list(dict.fromkeys([*notes, *self.budget.notes()])),
         )

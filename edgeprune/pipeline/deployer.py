@@ -1,6 +1,7 @@
 """From a network to the files that a target runs, with the outputs compared after every stage."""
 
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
@@ -13,16 +14,21 @@ from edgeprune.data import Arrays, Dataset
 from edgeprune.device import Device
 from edgeprune.network import Network
 from edgeprune.quantize.compressing import TOLERANCE
+from edgeprune.quantize.sensitivity import JUDGED_SAMPLES
 from edgeprune.recipe import Recipe
+from edgeprune.recover.rounding import train_rounded
+from edgeprune.recover.training import Length
 
 CALIBRATION_SAMPLES, CALIBRATION_BATCH = 256, 8
 PARITY_SAMPLES = 4
+NO_TRAINING, FEWEST_TRAINING_SECONDS = Length(0), 5
 TIMING_SECONDS = 0.25  # For each model.
 
 
 class Deployer:
     def __init__(self, device: Device, dataset: Dataset, recipe: Recipe, scratch: Path) -> None:
         self.device, self.target, self.recipe = device, device.target, recipe
+        self._dataset = dataset
         self.parity: dict[str, float] = {}  # The worst relative change that each stage made.
         self.notes: list[str] = []
         self._calibration = dataset.train.sample(CALIBRATION_SAMPLES, recipe.seed)
@@ -31,6 +37,9 @@ class Deployer:
 
     def to_onnx(self, model: Network | onnx.ModelProto) -> onnx.ModelProto:
         """Float32, simplified, and in the target's opset and operators."""
+        return self.fitted(self.simplified(model))
+
+    def simplified(self, model: Network | onnx.ModelProto) -> onnx.ModelProto:
         if isinstance(model, onnx.ModelProto):
             outputs: Arrays = graph.Runner(model)(self._samples)
         else:
@@ -40,13 +49,31 @@ class Deployer:
             outputs = self._compare("export", [tensor.numpy() for tensor in tensors], model)
         model, notes = graph.simplify(model, self._samples)
         self.notes += notes
-        outputs = self._compare("simplify", outputs, model)
-        model = graph.fit_target(model, self.target)
-        self._compare("opset", outputs, model)
+        self._compare("simplify", outputs, model)
         return model
 
-    def compress(self, model: onnx.ModelProto, seconds: float | None) -> quantize.Compressed:
-        allowed = self.recipe.allowed_drop
+    def fitted(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        fitted = graph.fit_target(model, self.target)
+        self.parity.setdefault("opset", 0)
+        if fitted.graph.node != model.graph.node or fitted.opset_import != model.opset_import:
+            self._compare("opset", graph.Runner(model)(self._samples), fitted)
+        return fitted
+
+    def compress(
+        self, model: onnx.ModelProto, seconds: float | None, training: Length = NO_TRAINING
+    ) -> quantize.Compressed:
+        """`training` is for a model that calibration alone does not bring within the tolerance."""
+        started = time.monotonic()
+
+        def train(rehearsal: quantize.Rehearsal) -> onnx.ModelProto | None:
+            # The calibration samples judge the result, so they are not trained on.
+            rest, _ = self._dataset.train.partition(JUDGED_SAMPLES, self.recipe.seed)
+            length = training._replace(seconds=training.seconds - (time.monotonic() - started))
+            if length.seconds < FEWEST_TRAINING_SECONDS or not length.epochs or not len(rest):
+                return None
+            return train_rounded(rehearsal, rest, self._dataset.task, length, self.recipe.seed)
+
+        allowed = None if self._dataset.metric else self.recipe.allowed_drop
         return quantize.compress(
             model,
             self.target,
@@ -55,6 +82,7 @@ class Deployer:
             keep_float=self.recipe.keep_float,
             time_models=self.time_models if self.device.can_run else None,
             seconds=seconds,
+            train=train,
             tolerance=TOLERANCE
             * min(0.3 + 0.7 * (1 if allowed is None else allowed), 1),  # It suits a point.
         )

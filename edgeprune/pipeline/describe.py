@@ -10,10 +10,12 @@ from edgeprune.network.core import Network, tensor_of
 from edgeprune.network.layers import layer_name, layers_of, total_macs, widths_of
 from edgeprune.prune.channels import analyse
 from edgeprune.prune.factoring import FIRST_FACTOR
+from edgeprune.prune.resolution import working_size
 from edgeprune.recipe import Recipe
 from edgeprune.records import Layer, Trial
-from edgeprune.search.schedule import Attempt
+from edgeprune.search.rounds import Attempt
 
+SOURCES = ("model", "data", "metric", "loss")  # From Python these may be objects.
 PACKAGES = ("edgeprune", "torch", "onnx", "onnxruntime", "onnxsim")
 
 
@@ -37,9 +39,22 @@ def layers(dense: Network, pruned: Network) -> list[Layer]:
     return list(found.values())
 
 
+def pruning_notes(recipe: Recipe, dense: Network, pruned: Network) -> list[str]:
+    notes = []
+    if (size := working_size(pruned)) != working_size(dense):
+        notes.append(
+            f"The model shrinks its input to {size[0]}x{size[1]} as its first step; --no-resize forbids that."
+        )
+    if isinstance(recipe.sparsity, float) and recipe.sparsity:
+        notes.append("Unstructured zeros make the file compress better. They do not make this target faster.")
+    return notes
+
+
 def trial(attempt: Attempt, chosen: bool, started: float) -> Trial:
-    seconds, macs = attempt.ended - started, total_macs(attempt.net)
-    return Trial(seconds=seconds, latency_ms=attempt.latency_ms, macs=macs, drop=attempt.drop, chosen=chosen)
+    seconds, macs = attempt.ended - started, total_macs(attempt.student.net)
+    return Trial(
+        seconds=seconds, latency_ms=attempt.latency_ms, macs=macs, drop=attempt.drop.points, chosen=chosen
+    )
 
 
 def versions() -> dict[str, str]:
@@ -48,9 +63,11 @@ def versions() -> dict[str, str]:
 
 def settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe as JSON. An object that came from Python is named by its class."""
-    sources = {key: getattr(recipe, key) for key in ("model", "data")}
+    sources = {key: getattr(recipe, key) for key in SOURCES}
     named = {
-        key: str(v) if isinstance(v, str | Path) else f"<{type(v).__name__}>" for key, v in sources.items()
+        key: str(value) if isinstance(value, str | Path) else f"<{type(value).__name__}>"
+        for key, value in sources.items()
+        if value is not None
     }
     return named | recipe.model_dump(mode="json", exclude=set(sources))
 
@@ -58,11 +75,11 @@ def settings(recipe: Recipe) -> dict[str, Any]:
 def command(recipe: Recipe) -> str:
     words, changed = (
         ["edgeprune", "build"],
-        recipe.model_dump(exclude_defaults=True, exclude={"model", "data"}),
+        recipe.model_dump(exclude_defaults=True, exclude=set(SOURCES)),
     )
     for key, value in settings(recipe).items():
         option = key.replace("_", "-")
-        if key not in (*changed, "model", "data"):
+        if key not in (*changed, *SOURCES):
             continue
         if isinstance(value, bool):
             words.append(f"--{option}" if value else f"--no-{option}")

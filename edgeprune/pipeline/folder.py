@@ -14,7 +14,7 @@ from edgeprune.files import write_text
 MANIFEST = ".edgeprune.json"  # Lists what edgeprune put in the folder. Nothing else is ever replaced.
 MISSED = "missed-goal"
 _WORK = ".edgeprune-work"
-_SHARED = ("preprocess.json", "reference.npz", "reference.png")
+_SHARED = ("preprocess.json", "anchors.npy", "reference.npz", "reference.png")
 _RESULTS = {
     "build": (
         "model.onnx",

@@ -1,55 +1,82 @@
-"""Keeps the pruned model in the cache, so that a failure further on does not cost the training."""
+"""Each stage's result, kept by what went into it: a stopped build carries on, and a second one reuses."""
 
-import json
-import shutil
-from pathlib import Path
-from typing import NamedTuple
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import safetensors.torch
-import torch
+import onnx
 
-from edgeprune import cache, network
+from edgeprune.cache import Entry, Ingredient, Shelf, digest
 from edgeprune.data import Dataset
 from edgeprune.device import Device
 from edgeprune.network import Network
-from edgeprune.recipe import Recipe
+from edgeprune.network.store import described, deserialized, serialized
+from edgeprune.pipeline import describe
+from edgeprune.pipeline.clock import Clock
+from edgeprune.recipe import Job
 from edgeprune.records import Trial
 
-_TRIALS = "trials.json"
-# The model and the data are known by their contents, and the target by what pruning takes from it.
-_NOT_INGREDIENTS = {"model", "weights", "data", "out", "target", "host"}
+# The model and the data are known by their contents, and the target by what each stage takes from it.
+_NOT_SETTINGS = {*describe.SOURCES, "weights", "out", "target", "host", "previews", "distributed"}
+
+
+class Keeper:
+    def __init__(self, dataset: Dataset, clock: Clock) -> None:
+        """What the user's own loader or functions will return cannot be known, so with those nothing is kept."""
+        fingerprint = None if dataset.metric or dataset.loss else dataset.fingerprint
+        self.shelf, self._clock = Shelf(fingerprint).within(repr(describe.versions())), clock
+        self.costs: dict[str, float] = defaultdict(float)  # Seconds by step, in whichever run did the work.
+        self.reused: list[str] = []
+        self._places: dict[str, Shelf] = {}
+
+    def stage(self, step: str, make: Callable[[], Entry], *ingredients: Ingredient) -> Entry:
+        shelf = self._places[step] = self.shelf.within(*ingredients)
+        with self._clock.step(step):
+            if entry := shelf.get(step):
+                self.reused.append(step)
+            else:
+                started = time.monotonic()
+                facts, blob = make()
+                shelf.put(step, entry := Entry([facts, time.monotonic() - started], blob))
+        facts, seconds = entry.facts
+        self.costs[step] += seconds
+        return Entry(facts, entry.blob)
+
+    def facts(self, step: str, make: Callable[[], Any], *ingredients: Ingredient) -> Any:
+        return self.stage(step, lambda: Entry(make()), *ingredients).facts
+
+    def forget(self, step: str) -> None:
+        """Its latest result."""
+        self._places.get(step, Shelf(None)).drop(step)
 
 
 class Pruned(NamedTuple):
     net: Network | None  # None where the dense model is the answer.
     trials: list[Trial]
 
+    def entry(self) -> Entry:
+        trials = [trial.model_dump() for trial in self.trials]
+        return (
+            Entry([trials, described(self.net)], serialized(self.net)) if self.net else Entry([trials, None])
+        )
 
-def place(dense: Network, dataset: Dataset, recipe: Recipe, device: Device, precision: str) -> Path:
-    """A ratio depends on the target only through its alignment, so another target may reuse the model."""
-    target = str(device.target.alignment[precision])
-    if recipe.searches:
-        target = f"{device.target!r} {precision} {device.can_run and device.state().identity}"
-    weights = safetensors.torch.save(
-        {name: tensor.contiguous() for name, tensor in dense.state_dict().items()}
-    )
-    settings = recipe.model_dump_json(exclude=_NOT_INGREDIENTS)
-    return cache.entry(dense.code, weights, dataset.fingerprint, settings, target, torch.__version__)
-
-
-def recall(path: Path) -> Pruned | None:
-    if not (path / _TRIALS).exists():
-        return None
-    trials = [Trial(**trial) for trial in json.loads((path / _TRIALS).read_bytes())]
-    return Pruned(network.load(path) if any(trial.chosen for trial in trials) else None, trials)
+    @classmethod
+    def of(cls, entry: Entry) -> "Pruned":
+        trials, graph = entry.facts
+        return cls(graph and deserialized(graph, entry.blob), [Trial(**one) for one in trials])
 
 
-def keep(path: Path, pruned: Pruned) -> None:
-    with cache.filling(path) as folder:
-        if pruned.net:
-            network.save(pruned.net, folder)
-        (folder / _TRIALS).write_text(json.dumps([trial.model_dump() for trial in pruned.trials]))
+def model_key(model: Network | onnx.ModelProto) -> str:
+    if isinstance(model, Network):
+        return digest(model.code, serialized(model))
+    return digest(model.SerializeToString(deterministic=True))
 
 
-def forget(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
+def settings_key(job: Job) -> str:
+    return job.model_dump_json(exclude=_NOT_SETTINGS)
+
+
+def device_key(device: Device) -> str:
+    state = device.state() if device.can_run else None
+    return repr((device.target, state and (state.identity, state.versions)))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import onnx
 
 from edgeprune import tasks
+from edgeprune.cache import Shelf
 from edgeprune.data import Dataset
 from edgeprune.errors import InputError
 from edgeprune.network import Network
@@ -18,7 +19,8 @@ from edgeprune.search.coach import Coach
 from edgeprune.search.goals import Search
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.ratio import prune_to_ratio
-from edgeprune.search.schedule import Attempt, Schedule
+from edgeprune.search.rounds import Attempt, Rounds
+from edgeprune.search.schedule import Schedule
 from edgeprune.target import Target
 
 PRUNING_SHARE = 0.9  # Of the allowed drop. Quantizing gets the rest.
@@ -57,6 +59,7 @@ def prune(
     quantized: Compressed,
     unseen: tasks.Score,
     schedule: Schedule,
+    shelf: Shelf,
 ) -> tuple[list[Attempt], Attempt | None]:
     """Every round's model, and the one to ship unless that is the dense one.
 
@@ -66,17 +69,16 @@ def prune(
     coach = Coach(
         starting_point(recipe, dense), dataset, recipe, deployer.target.alignment[quantized.precision]
     )
+    rounds = Rounds(coach, schedule, shelf)
     if not recipe.searches:
-        attempts = prune_to_ratio(coach, schedule)
-        return attempts, attempts[-1]
-    search = Search(coach, schedule, _latency_model(coach.dense, deployer, quantized))
+        return prune_to_ratio(rounds), rounds.attempts[-1]
+    search = Search(rounds, _latency_model(coach.dense, deployer, quantized))
     if recipe.speedup or recipe.latency_ms:
         chosen = search.to_latency(recipe.latency_ms or search.latency.dense_ms / (recipe.speedup or 1))
     else:
-        chosen = search.within_drop(
-            (recipe.allowed_drop or 0) * PRUNING_SHARE, coach.dense_score.low - unseen.value
-        )
-    return search.attempts, chosen
+        coach.memorised = coach.dense_score.low - unseen.value
+        chosen = search.within_drop((recipe.allowed_drop or 0) * PRUNING_SHARE)
+    return rounds.attempts, chosen
 
 
 def _latency_model(dense: Network, deployer: Deployer, quantized: Compressed) -> LatencyModel:

@@ -9,6 +9,7 @@ from edgeprune.device import connect
 from edgeprune.errors import InputError
 from edgeprune.files import validated, write_text
 from edgeprune.models.spec import parse
+from edgeprune.pipeline import launch
 from edgeprune.pipeline.clock import Clock
 from edgeprune.pipeline.folder import output_folder
 from edgeprune.recipe import Job, Keys, Source, Training, load_recipe
@@ -31,6 +32,8 @@ def build(recipe: Keys = None, **options: Any) -> Report:
     clock = Clock()
     asked = load_recipe(recipe, options)
     target = load_target(asked.target)
+    if launch.helps(asked):
+        return launch.run(asked, prepare(asked).dataset, None)
     with (
         output_folder(asked.out, "build", (asked.model, asked.weights, asked.data)) as out,
         connect(target, asked.host) as device,
@@ -39,12 +42,17 @@ def build(recipe: Keys = None, **options: Any) -> Report:
         with clock.step("load"):
             subject = prepare(asked)
             from edgeprune.pipeline.building import Build
-        report = Build(asked, subject, device, out, clock).run()
-        report.folder = out.destination(report.passed)
-        write_text(out.staged / FILE_NAME, report.model_dump_json(indent=1) + "\n")
-        write_text(out.staged / page.FILE_NAME, build_page(report))
-        out.publish(report.passed)
-    return report
+
+        def lead() -> Report:
+            running = Build(asked, subject, device, out, clock)
+            report = running.run()
+            report.folder = out.destination(report.passed)
+            write_text(out.staged / FILE_NAME, report.model_dump_json(indent=1) + "\n")
+            write_text(out.staged / page.FILE_NAME, build_page(report, running.previews()))
+            out.publish(report.passed)
+            return report
+
+        return launch.run(asked, subject.dataset, lead)
 
 
 def train(**options: Any) -> Score:
@@ -53,13 +61,18 @@ def train(**options: Any) -> Score:
     asked = validated(
         Training, {key: value for key, value in options.items() if value is not None}, "Options"
     )
+    if launch.helps(asked):
+        return launch.run(asked, prepare(asked, new_head=True).dataset, None)
     with output_folder(asked.out, "training", (asked.model, asked.weights, asked.data)) as out:
         subject = prepare(asked, new_head=True)
         from edgeprune.pipeline.baseline import train_baseline
 
-        score = train_baseline(asked, subject, out.staged, clock)
-        out.publish()
-    return score
+        def lead() -> Score:
+            score = train_baseline(asked, subject, out.staged, clock)
+            out.publish()
+            return score
+
+        return launch.run(asked, subject.dataset, lead)
 
 
 def load(folder: str | os.PathLike[str]) -> "Network":

@@ -17,7 +17,8 @@ from edgeprune.network.core import Network, args_of, flatten, op_name, shape_of
 from edgeprune.network.layers import CONVS, channel_axis
 from edgeprune.prune.blocks import Block
 from edgeprune.prune.channels import Channels
-from edgeprune.recover.hardware import autocast
+from edgeprune.recover import team
+from edgeprune.recover.hardware import autocast, placed_for_gradients
 
 MAX_FULL_WIDTH = 4096  # Wider inputs, which only a flatten gives, keep variances alone.
 MAX_ROWS = 2048  # Positions sampled from each batch.
@@ -46,8 +47,14 @@ def gather(
     blocks: Sequence[Block],
     batches: Iterable[Sequence[Tensor]],
     probe: Probe,
+    seed: int = 0,
 ) -> Statistics:
-    """`probe` maps outputs to a random scalar whose gradient has the loss's curvature as its covariance."""
+    """`probe` maps outputs to a random scalar whose gradient has the loss's curvature as its covariance.
+
+    In a team, `batches` gives each process its own.
+    """
+    torch.manual_seed(seed + team.rank())
+    net = placed_for_gradients(net)
     edges = {name: 0 for name, units in channels.consumers.items() if units.any()}
     edges |= {block.sum: block.operand for block in blocks}
     sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
@@ -62,8 +69,9 @@ def gather(
             axis = channel_axis(node) if node.name in channels.consumers else _likely_channel_axis(node)
             x, g = (_by_sample(t.detach(), axis, len(inputs[0])) for t in (value, gradient))
             _accumulate(sums[node.name], node, x, g, node.name in channels.consumers)
-    result = Statistics()
+    result, samples = Statistics(), team.total(samples)
     for name, total in sums.items():
+        total.update({key: team.total(part) for key, part in total.items() if key != "shift"})
         if name in channels.consumers:
             result.layers[name] = _finish(total, samples)
         else:
@@ -108,7 +116,9 @@ def _accumulate(total: dict[str, Any], node: fx.Node, x: Tensor, g: Tensor, per_
     x_rows, g_rows = sampled_rows(x), sampled_rows(g)
     # A constant moved into the bias would be wrong along a zero-padded border.
     padded = op_name(node) in CONVS and any(args_of(node)[4])
-    shift = total.setdefault("shift", x_rows.mean(0) * (not padded))
+    if "shift" not in total:
+        total["shift"] = team.first(x_rows.mean(0) * (not padded))
+    shift = total["shift"]
     effect = ((x - shift.to(x.dtype)) * g).sum(1, dtype=torch.float32)
     total["effect"] += (effect if per_channel else effect.sum(1)).square().sum()
     if per_channel:

@@ -17,7 +17,7 @@ from edgeprune.prune.channels import Group, analyse
 from edgeprune.prune.cost import Workload
 from edgeprune.prune.slicing import sliced
 from edgeprune.prune.statistics import Probe, Statistics, gather
-from edgeprune.recover.hardware import placed_for_gradients
+from edgeprune.recover import team
 
 
 class Student(NamedTuple):
@@ -65,9 +65,8 @@ class Survey:
         ]
         self.statistics = Statistics()
         if criterion in importance.NEEDS_DATA and (self.channels.groups or self.blocks):
-            torch.manual_seed(seed)
-            self.statistics = gather(
-                placed_for_gradients(student.net), self.channels, self.blocks, batches, probe
+            self.statistics = team.together(
+                gather, student.net, self.channels, self.blocks, batches, probe, seed
             )
         evidence = importance.Evidence(
             student.net, self.channels, self.statistics, np.random.default_rng(seed)

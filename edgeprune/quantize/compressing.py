@@ -13,7 +13,7 @@ from edgeprune.names import matches
 from edgeprune.quantize import forms
 from edgeprune.quantize.calibration import Batches
 from edgeprune.quantize.sensitivity import Judge
-from edgeprune.quantize.tuning import Tuner
+from edgeprune.quantize.tuning import Train, Tuner
 from edgeprune.target import Target, check_precision
 
 TOLERANCE = 0.15
@@ -27,6 +27,7 @@ class Compressed:
     int8_share: float  # of the multiply-accumulates
     error: float  # the outputs' change, over their spread between samples; simulated for TensorRT
     notes: list[str]
+    hard: bool = False  # whether calibration alone missed the tolerance
 
 
 def compress(
@@ -39,11 +40,13 @@ def compress(
     time_models: Callable[[list[onnx.ModelProto]], list[float]] | None = None,
     seconds: float | None = None,
     tolerance: float = TOLERANCE,
+    train: Train | None = None,
 ) -> Compressed:
     """The model at `precision`; for "auto", at the fastest whose error is within `tolerance`.
 
     `batches` gives the calibration inputs afresh at each call. `time_models` gives latencies on the target;
     without it INT8 is taken to be the faster. Once `seconds` have passed no further improvement is tried.
+    `train` is called if calibration alone misses the tolerance.
     """
     started, seconds = time.monotonic(), math.inf if seconds is None else seconds
     check_precision(target, precision)
@@ -56,9 +59,13 @@ def compress(
     floating = forms.float_precision(target)
     if precision not in ("auto", "int8") or "int8" not in target.precisions:
         return _in_float(model, target, floating if precision == "auto" else precision, judge, pinned)
-    attempt = Tuner(target, batches, judge, tolerance, started + seconds).run(model, pinned)
+    attempt = Tuner(target, batches, judge, tolerance, started + seconds, train).run(model, pinned)
     finished = forms.finish(attempt.model, target, "int8", judge.samples)
     int8 = _described(model, finished, "int8", target, attempt.error)
+    if attempt.trained:
+        int8.notes.append(
+            "Calibration alone changed the outputs too much, so the model was trained with its rounding."
+        )
     if freed := sorted(attempt.in_float - pinned):
         int8.notes.append(f"For accuracy these layers stay in {floating.upper()}: {', '.join(freed)}.")
     objection = None
@@ -66,6 +73,7 @@ def compress(
         objection = "no layer is left that INT8 would speed up"
     elif int8.error > tolerance:
         objection = f"INT8 changes the outputs by {int8.error:.1%}, over the {tolerance:.0%} allowed"
+    int8 = replace(int8, hard=bool(freed) or int8.error > tolerance)
     if precision == "int8" and int8.int8_share:
         int8.notes.extend([f"Check the accuracy: {objection}."] if objection else [])
         return int8
@@ -77,7 +85,7 @@ def compress(
         if int8_ms < rival_ms:
             return int8
         objection = f"it takes {rival_ms:.3g} ms, and INT8 {int8_ms:.3g} ms"
-    return replace(rival, notes=[f"{floating.upper()} wins on this model: {objection}."])
+    return replace(rival, hard=int8.hard, notes=[f"{floating.upper()} wins on this model: {objection}."])
 
 
 def _in_float(

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -19,6 +20,14 @@ from edgeprune.quantize.calibration import Batches, Statistics, collect
 from edgeprune.quantize.placement import candidates, place
 from edgeprune.quantize.ranges import Range
 from edgeprune.target import FP32_NODES_KEY, PRECISION_KEY, Target, check_precision
+
+
+class Rehearsal(NamedTuple):
+    """What quantization-aware training needs."""
+
+    prepared: onnx.ModelProto
+    rounded: onnx.ModelProto  # The same with Q/DQ on its activations. Its weights are still float.
+    levels: dict[str, int]  # By layer, how many steps its weights will have on each side of zero.
 
 
 def draft(model: onnx.ModelProto, target: Target, precision: str) -> onnx.ModelProto:
@@ -128,6 +137,17 @@ def quantize(
     model = unpack(prepared)
     qdq.write(model.graph, place(model.graph, target, in_float), ranges, channel_means or {}, target)
     return pack(model)
+
+
+def rehearsal(
+    prepared: onnx.ModelProto, target: Target, ranges: Mapping[str, Range], in_float: Collection[str]
+) -> Rehearsal:
+    model = unpack(prepared)
+    placement = place(model.graph, target, in_float)
+    levels = {str(layer.name): qdq.weight_levels(layer, target) for layer in placement.layers}
+    placement.layers.clear()
+    qdq.write(model.graph, placement, ranges, {}, target)
+    return Rehearsal(prepared, pack(model), levels)
 
 
 def finish(

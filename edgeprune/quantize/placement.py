@@ -60,7 +60,9 @@ def _decodes(layer: ir.Node) -> bool:
     source = operand(layer, 0).producer()
     while source and moves(source):
         source = operand(source, 0).producer()
-    return source is not None and source.op_type == "Softmax"
+    if source and source.op_type == "Div":  # Spelt out.
+        source = operand(source, 0).producer()
+    return source is not None and source.op_type in ("Softmax", "Exp")
 
 
 def _gains_on_cpu(layer: ir.Node) -> bool:

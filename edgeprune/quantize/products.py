@@ -1,4 +1,4 @@
-"""Matrix products as ONNX Runtime computes them quickest on a CPU."""
+"""Matrix products and softmaxes as ONNX Runtime computes them quickest on a CPU."""
 
 import math
 
@@ -10,6 +10,7 @@ from edgeprune.graph.layers import is_layer
 
 # Up to here the two products of a resize cost less than ONNX Runtime's Resize.
 _LARGEST_BLOCK = 16
+_FEWEST_PLACES = 256
 
 
 def rewrite(graph: ir.Graph) -> None:
@@ -18,6 +19,18 @@ def rewrite(graph: ir.Graph) -> None:
             _join_bias(node)
         elif node.op_type == "Resize" and operand(node, 0).is_graph_input():
             _shrink_by_products(node)
+        elif node.op_type == "Softmax" and 13 <= graph.opset_imports[""] <= 17:
+            _spell_out_softmax(node)
+
+
+def _spell_out_softmax(node: ir.Node) -> None:
+    """Over a short axis that is not the last, ONNX Runtime transposes twice and then works on short rows."""
+    x, sizes = operand(node, 0), dims(operand(node, 0))
+    axis = attribute(node, "axis", -1) % (len(sizes) or 1)
+    if not sizes or math.prod(sizes[axis + 1 :]) < _FEWEST_PLACES:
+        return
+    odds = add(node, "Exp", add(node, "Sub", x, add(node, "ReduceMax", x, axes=[axis])))
+    replace(node, add(node, "Div", odds, add(node, "ReduceSum", odds, np.array([axis]))))
 
 
 def _join_bias(product: ir.Node) -> None:

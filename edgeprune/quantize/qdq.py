@@ -40,6 +40,15 @@ def write(
         replace(node, operand(node, 0))
 
 
+def weight_levels(layer: ir.Node, target: Target) -> int:
+    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits: 2 * 255 * 64 is the most that fits."""
+    return (
+        64
+        if target.runtime == "onnxruntime" and target.reduce_range and not layers.is_depthwise(layer)
+        else 127
+    )
+
+
 def _is_implied(clip: ir.Node, grids: Mapping[ir.Value, Grid]) -> bool:
     """Whether quantizing the output clips at least as tightly as the node does."""
     low, high = (0, None) if clip.op_type == "Relu" else (constant(clip, 1), constant(clip, 2))
@@ -71,10 +80,8 @@ def _quantize_layer(
 ) -> None:
     values, axis = layers.weight(layer), layers.output_axis(layer)
     on_cpu, biased = target.runtime == "onnxruntime", layers.has_plain_bias(layer)
-    # Without VNNI, x86 adds pairs of 8-bit products in 16 bits: 2 * 255 * 64 is the most that fits.
-    levels = 64 if on_cpu and target.reduce_range and not layers.is_depthwise(layer) else 127
     rows = by_channel(values, axis)
-    scales = np.maximum(rows.max(1), -rows.min(1)) / levels
+    scales = np.maximum(rows.max(1), -rows.min(1)) / weight_levels(layer, target)
     if biased and on_cpu:
         scales = np.maximum(scales, np.abs(layers.bias(layer)) / (input_scale * _LARGEST_BIAS))
     scales = storable(scales, target)

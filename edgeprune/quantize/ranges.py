@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import rel_entr
 
 Range = tuple[float, float]
 
@@ -10,6 +11,7 @@ Range = tuple[float, float]
 _SHIFT = 18
 _BINS = 1 << (32 - _SHIFT)
 _VALUES_PER_SAMPLE = 1 << 14
+_PARTS = 8  # Of each 8-bit cell, for the entropy.
 
 
 class Histogram:
@@ -76,8 +78,23 @@ def _percentile(values: np.ndarray, shares: np.ndarray, lows: np.ndarray, highs:
     return np.where(_beyond(values, shares, lows, highs, 0) <= 1e-4, highs - lows, np.inf)
 
 
+def _entropy(values: np.ndarray, shares: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    """The KL divergence from the clipped values to what the 8-bit cells, each spread evenly, make of those within."""
+    edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
+    below = np.concatenate([[0], shares.cumsum()])
+    costs = []
+    for low, high in zip(lows, highs, strict=True):
+        reached = np.interp(np.linspace(low, high, 256 * _PARTS + 1), edges, below)
+        within = np.diff(reached)
+        cells = within.reshape(256, _PARTS).mean(1).repeat(_PARTS) / (within.sum() or 1)
+        within[[0, -1]] += reached[0], 1 - reached[-1]
+        costs.append(rel_entr(within, cells + 1e-12).sum())
+    return np.array(costs)
+
+
 _COSTS: dict[str, Callable[..., np.ndarray]] = {
     "mse": _squared_error,
     "percentile": _percentile,
+    "entropy": _entropy,
 }
 METHODS = (*_COSTS, "minmax")

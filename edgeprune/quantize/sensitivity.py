@@ -16,7 +16,7 @@ from edgeprune.quantize.grids import Grid
 
 Key = TypeVar("Key", bound=Hashable)
 
-_SAMPLES, _FEWEST_SAMPLES = 64, 8
+JUDGED_SAMPLES, _FEWEST_SAMPLES = 64, 8
 _LARGEST_BYTES = 128 << 20
 
 
@@ -33,7 +33,7 @@ class Judge:
             self._answers.append(runner(sample))
             held += sum(array.nbytes for array in (*sample, *self._answers[-1]))
             count, spent = len(self.samples) * step, held > _LARGEST_BYTES or time.monotonic() > deadline
-            if count >= _SAMPLES or (spent and count >= _FEWEST_SAMPLES):
+            if count >= JUDGED_SAMPLES or (spent and count >= _FEWEST_SAMPLES):
                 break
         # What an output has in common for all samples carries no information, so does not count as signal.
         self._offsets = [_offset(output) for output in _joined(self._answers)]

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import onnx
@@ -29,6 +29,9 @@ _RETUNED_TENSORS = 6
 _MACS_PER_VALUE = 50
 
 
+Train = Callable[[forms.Rehearsal], onnx.ModelProto | None]
+
+
 @dataclass(frozen=True)
 class Attempt:
     source: onnx.ModelProto
@@ -38,6 +41,7 @@ class Attempt:
     in_float: frozenset[str]
     model: onnx.ModelProto
     error: float = math.inf
+    trained: bool = False
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Tuner:
     judge: Judge
     tolerance: float
     deadline: float
+    train: Train | None = None
 
     def run(self, model: onnx.ModelProto, pinned: frozenset[str]) -> Attempt:
         started = time.monotonic()
@@ -55,12 +60,13 @@ class Tuner:
         self.deadline -= time.monotonic() - started
         if self._wants_better(best, self.tolerance * _EASY):
             best = _best(best, self._equalized(best))
+        damage: dict[str, float] = {}
         if self._wants_better(best, self.tolerance):
             damage = self._damage(best)
             best = _best(best, self._retuned(best, damage))
-            if self._wants_better(best, self.tolerance):
-                best = self._mixed(best, damage)
-        return best
+        if self.train and best.error > self.tolerance:
+            best = _best(best, self._trained(best, self.train))
+        return self._mixed(best, damage) if self._wants_better(best, self.tolerance) else best
 
     def _wants_better(self, attempt: Attempt, error: float) -> bool:
         return attempt.error > error and time.monotonic() < self.deadline
@@ -121,6 +127,16 @@ class Tuner:
             replace(attempt, ranges={**attempt.ranges, **{key[0]: spans[key] for key in best_last}})
         )
 
+    def _trained(self, attempt: Attempt, train: Train) -> Attempt:
+        """Training has its own time. It also takes up the rounding's drift, so the biases need no correction."""
+        started = time.monotonic()
+        trained = train(forms.rehearsal(attempt.prepared, self.target, attempt.ranges, attempt.in_float))
+        self.deadline += time.monotonic() - started
+        if trained is None:
+            return attempt
+        statistics = replace(attempt.statistics, channel_means={})
+        return self._scored(replace(attempt, prepared=trained, statistics=statistics, trained=True))
+
     def _mixed(self, attempt: Attempt, damage: Mapping[str, float]) -> Attempt:
         """The fewest layers in float that meet the tolerance, taken by damage for the time they cost."""
         order = _float_order(unpack(attempt.prepared).graph, self.target, damage)
@@ -128,7 +144,9 @@ class Tuner:
         while passed - failed > 1 and time.monotonic() < self.deadline:
             count = min(2 * failed + 1, (failed + passed) // 2)
             in_float = attempt.in_float.union(*order[:count])
-            prepared = forms.prepare(attempt.source, self.target, in_float)
+            prepared = (
+                attempt.prepared if attempt.trained else forms.prepare(attempt.source, self.target, in_float)
+            )
             trial = self._scored(replace(attempt, prepared=prepared, in_float=in_float))
             failed, passed = (failed, count) if trial.error <= self.tolerance else (count, passed)
             if trial.error <= self.tolerance or trial.error < best.error > self.tolerance:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from edgeprune.data import Arrays, Run, Split
-from edgeprune.network.core import Network, args_of, flatten, moved, op_name, shape_of
-from edgeprune.network.layers import groups_of, layers_of
+from edgeprune.network.core import Network, args_of, flatten, moved, op_name, shape_of, tensor_of
+from edgeprune.network.layers import decodes, groups_of, layers_of
 
 CPU = torch.device("cpu")
 MAX_BATCH_VALUES = 1 << 28  # Activations in one training batch.
@@ -50,7 +50,20 @@ def placed(net: Network) -> Network:
     net = moved(net, best_device())
     for parameter in net.parameters():
         parameter.data = _laid_out(parameter.data)
+    for layer in layers_of(net):
+        if op_name(layer) == "conv2d" and decodes(layer):
+            _keep_exact(net, layer)
+    net.recompile()
     return net
+
+
+def _keep_exact(net: Network, layer: fx.Node) -> None:
+    """In 16 bits a decoded box is off by a share of a pixel that shows in the mAP. Its weights only count bins."""
+    softmax = args_of(layer)[0]
+    while op_name(softmax) != "softmax":
+        softmax = args_of(softmax)[0]
+    softmax.args, layer.target = (*softmax.args[:2], torch.float32), conv2d
+    tensor_of(net, layer.args[1]).requires_grad_(False)
 
 
 def placed_for_gradients(net: Network) -> Network:
@@ -71,7 +84,7 @@ def placed_for_gradients(net: Network) -> Network:
 
 
 def conv2d(picture: Tensor, *rest: Any) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(picture.device.type, enabled=False):
         return torch.conv2d(picture.float(), *rest).to(picture.dtype)
 
 

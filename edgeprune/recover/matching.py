@@ -8,8 +8,10 @@ from torch.nn import functional as F
 
 from edgeprune.data import Task
 from edgeprune.network.core import Network, args_of, clone, op_name, outputs_of, shape_of
-from edgeprune.network.layers import channel_axis, is_layer
+from edgeprune.network.layers import channel_axis, decodes, is_layer
+from edgeprune.recover.boxes import BoxMatch
 
+_LARGE_SIDE = 192
 _SHAPE_OPS = ("reshape", "flatten", "dropout")
 
 
@@ -19,7 +21,9 @@ class OutputMatch:
     def __init__(self, task: Task, outputs: Sequence[Tensor], temperature: float) -> None:
         first = outputs[0]
         self.temperature = temperature
-        self.classes = task in ("classification", "segmentation") and first.ndim > 1 and first.shape[1] > 1
+        self.classes = (
+            task.kind in ("classification", "segmentation") and first.ndim > 1 and first.shape[1] > 1
+        )
         self.probabilities = self.classes and bool(first.min() >= 0 and (first.sum(1) - 1).abs().max() < 0.05)
         self.spreads = [_spread(output.float()) for output in outputs]
 
@@ -54,6 +58,11 @@ class OutputMatch:
         return (scores.clamp(min=1e-12).log() if self.probabilities else scores) / self.temperature
 
 
+def output_match(task: Task, outputs: Sequence[Tensor], temperature: float) -> OutputMatch | BoxMatch:
+    """`outputs` are some of the dense network's."""
+    return BoxMatch(task.boxes, outputs) if task.boxes else OutputMatch(task, outputs, temperature)
+
+
 def _spread(output: Tensor) -> Tensor:
     """Each channel's deviation, so that boxes in pixels do not drown scores in 0 to 1."""
     channel = 2 if output.ndim == 3 and output.shape[2] < output.shape[1] else 1
@@ -61,19 +70,33 @@ def _spread(output: Tensor) -> Tensor:
     return spread + 1e-3 * spread.max() + 1e-8
 
 
-def with_features(net: Network) -> Network:
-    """A copy that returns its outputs and its last features, as two lists. Features have channels on axis 1."""
+def with_features(net: Network, task: Task) -> Network:
+    """A copy that returns its outputs and its last features, as two lists. Features have channels on axis 1.
+
+    It is for losses: a segmenter's output may be coarser than the network's own.
+    """
     net = clone(net)
     output, features = net.graph.output_node(), []
     for layer in last_layers(net):
         feature, axis = _before_pooling(args_of(layer)[0]), channel_axis(layer)
+        if task.boxes:
+            features += [] if decodes(layer) else _neck(layer)
+            continue
         if feature is args_of(layer)[0] and len(shape_of(feature)) + axis != 1:
             with net.graph.inserting_before(output):
                 feature = net.graph.call_function(torch.movedim, (feature, axis, 1))
         features.append(feature)
+    if task.kind == "segmentation" and not task.loss:
+        _thin_out(outputs_of(net)[0])
     output.args = ((outputs_of(net), features),)
     net.recompile()
     return net
+
+
+def _thin_out(scores: fx.Node) -> None:
+    """A loss on every pixel of a large upsampled map costs as much as the network. One pixel in nine serves."""
+    if scores.target is torch.ops.aten.upsample_bilinear2d.vec and min(shape_of(scores)[2:]) >= _LARGE_SIDE:
+        scores.args = (scores.args[0], [side // 3 for side in shape_of(scores)[2:]], scores.args[2], None)
 
 
 def last_layers(net: Network) -> list[fx.Node]:
@@ -84,6 +107,14 @@ def last_layers(net: Network) -> list[fx.Node]:
         elif node in reached:
             reached.update(node.all_input_nodes)
     return layers
+
+
+def _neck(layer: fx.Node) -> list[fx.Node]:
+    """The map that a detector's branch for boxes or for classes starts from."""
+    node = args_of(layer)[0]
+    while len(node.users) == 1 and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return [node] if len(shape_of(node)) == 4 else []
 
 
 def _before_pooling(feature: fx.Node) -> fx.Node:

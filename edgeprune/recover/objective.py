@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from edgeprune.data import Batch, Split, Task
-from edgeprune.network import Network
+from edgeprune.network.core import Network, outputs_of, shape_of
+from edgeprune.recover import team
 from edgeprune.recover.hardware import autocast, best_device, placed_for_gradients, to_tensors
 from edgeprune.recover.matching import FeatureMatch, with_features
 from edgeprune.recover.teacher import Teacher
@@ -30,10 +32,16 @@ class Lesson(NamedTuple):
     teacher: Teacher | None = None
     distill_weight: float = 0  # The labels get the rest.
     penalty: Callable[[Network], Tensor] | None = None
+    alone: bool = False  # Whether this process trains by itself, even in a team.
+
+    @property
+    def processes(self) -> int:
+        """Each takes `batch_size` samples a step."""
+        return 1 if self.alone else team.size()
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.split) / self.batch_size)
+        return math.ceil(len(self.split) / self.batch_size / self.processes)
 
     def freedom(self, net: Network) -> float:
         """The root of the weights per sample. Much, and the network can overfit; little, and it can only underfit."""
@@ -45,8 +53,8 @@ class Objective(nn.Module):
 
     def __init__(self, net: Network, lesson: Lesson) -> None:
         super().__init__()
-        self.lesson = lesson
-        self.net = placed_for_gradients(with_features(net))
+        self.lesson, self.size = lesson, shape_of(outputs_of(net)[0])[2:]
+        self.net = placed_for_gradients(with_features(net, lesson.task))
         # Features hold back overfitting, but take room that a small network needs for its outputs.
         self.feature_weight = min(2.5 * lesson.freedom(net), MAX_FEATURE_WEIGHT)
         self.matches = nn.ModuleList()
@@ -63,7 +71,12 @@ class Objective(nn.Module):
         loss = lesson.penalty(self.net) if lesson.penalty else torch.zeros((), device=best_device())
         if batch.labels is not None and lesson.distill_weight < 1:
             labels = torch.from_numpy(batch.labels).to(best_device())
-            labels = view.labels(labels) if lesson.task == "segmentation" else labels
+            if lesson.task.kind == "segmentation":
+                labels = view.labels(labels)
+                if labels.shape[1:] == self.size != outputs[0].shape[2:]:  # The output was thinned out.
+                    labels = F.interpolate(
+                        labels[:, None].float(), outputs[0].shape[2:], mode="nearest-exact"
+                    )[:, 0].long()
             loss = loss + (1 - lesson.distill_weight) * label_loss(lesson.task, outputs, labels)
         if self.teacher:
             targets = self.teacher.targets(indices, view, inputs)

@@ -38,5 +38,14 @@ def best_rate(
     step = 1 if result(index + 1) < result(index) else -1
     while result(index + step) < result(index):
         index += step
-    # A short trial cannot see what a network that only underfits will gain from moving far.
-    return max(RATES[index] * LONG_RUN, UNDERFIT_RATE / max(lesson.freedom(net), 1))
+    return _floored(RATES[index] * LONG_RUN, net, lesson)
+
+
+def untried_rate(net: Network, lesson: Lesson) -> float:
+    """For fine-tuning that has no time for trials."""
+    return _floored(RATES[1], net, lesson)
+
+
+def _floored(rate: float, net: Network, lesson: Lesson) -> float:
+    """A short trial cannot see what a network that only underfits will gain from moving far."""
+    return max(rate, UNDERFIT_RATE / max(lesson.freedom(net), 1))

@@ -12,9 +12,11 @@ from torch import Tensor
 from edgeprune import progress
 from edgeprune.data import Split, Task
 from edgeprune.network import Network
+from edgeprune.recover import team
 from edgeprune.recover.hardware import autocast, batch_size_for, placed, sample_batches, to_tensors
-from edgeprune.recover.matching import OutputMatch, with_features
+from edgeprune.recover.matching import output_match, with_features
 from edgeprune.recover.views import MAX_SHIFT, View, Views
+from edgeprune.tasks.losses import trains_on_labels
 
 MAX_REMEMBERED_BYTES = 3 << 29
 MIN_AGREEMENT = 0.93
@@ -32,14 +34,15 @@ class Teacher:
     def __init__(self, net: Network, task: Task, split: Split, temperature: float) -> None:
         self.task, self.split = task, split
         self.batch_size = batch_size_for(net)
-        self._net = placed(with_features(net))
+        self._net = placed(with_features(net, task))
+        self.uses_labels = split.labelled and trains_on_labels(task)
         self._memory: list[Tensor] = []
         trial = split.sample(TRIAL_BATCHES * self.batch_size, 0)
         batches = list(sample_batches(trial, self.batch_size))
         answers = [self.answer(inputs) for inputs in batches]
         self._example = answers[0]
         outputs = [torch.cat(parts) for parts in zip(*(answer.outputs for answer in answers), strict=True)]
-        self.match = OutputMatch(task, outputs, temperature)
+        self.match = output_match(task, outputs, temperature)
         self.views = self._harmless_views(batches, outputs[0])
         self._lag = self._mirror_lag(batches[0]) if self.views.mirror else 0
 
@@ -61,25 +64,33 @@ class Teacher:
         """Answer for all of `split` now. Under a time limit, `split` shrinks to the samples that were reached."""
         like = [*self._example.outputs, *self._example.features]
         fits = MAX_REMEMBERED_BYTES // sum(part[0].nbytes for part in like)
-        holds = self.views == Views() or (self.task == "classification" and len(self._example.outputs) == 1)
+        holds = self.views == Views() or (
+            self.task.kind == "classification" and len(self._example.outputs) == 1
+        )
         if (
             self._memory
             or not holds
             or fits < min(len(self.split), 20_000 if seconds < math.inf else math.inf)
         ):
             return
-        split, done, deadline = self.split.sample(fits, 0), 0, time.monotonic() + seconds
-        memory = [torch.empty(len(split), *part.shape[1:], dtype=part.dtype) for part in like]
+        team.together(Teacher._memorise, self, self.split.sample(fits, 0), seconds)
+
+    def _memorise(self, split: Split, seconds: float) -> None:
+        """Each process answers for its part of every batch, and all of them end with the whole."""
+        done, deadline = 0, time.monotonic() + seconds
+        like = [*self._example.outputs, *self._example.features]
+        memory = [torch.zeros(len(split), *part.shape[1:], dtype=part.dtype) for part in like]
         with progress.bar("Running the dense model", len(split)) as report:
-            for batch in split.batches(self.batch_size):
-                outputs, features = self.answer(to_tensors(batch.inputs))
-                for stored, part in zip(memory, (*outputs, *features), strict=True):
-                    stored[done : done + len(part)] = part
-                done += len(batch.inputs[0])
-                report(done)
-                if time.monotonic() > deadline:
+            while done < len(split):
+                end = min(done + self.batch_size * team.size(), len(split))
+                if len(rows := np.arange(done, end)[team.rank() :: team.size()]):
+                    outputs, features = self.answer(to_tensors(split.batch(rows).inputs))
+                    for stored, part in zip(memory, (*outputs, *features), strict=True):
+                        stored[rows] = part.cpu()
+                report(done := end)
+                if team.total(time.monotonic() > deadline):
                     break
-        self.split, self._memory = split.subset(np.arange(done)), memory
+        self.split, self._memory = split.subset(np.arange(done)), [team.total(part[:done]) for part in memory]
 
     def _mirror_lag(self, inputs: Sequence[Tensor]) -> float:
         """Padded strided layers centre their cells to the left, so mirroring a map misplaces it by up to a cell."""
@@ -98,7 +109,7 @@ class Teacher:
             return Views()
         if not self.match.classes:
             # Labels such as angles would go stale; the teacher's own answers never do.
-            return Views(shift=not self.split.labelled, mirror=not self.split.labelled)
+            return Views(shift=not self.uses_labels, mirror=not self.uses_labels)
         margin = -scores.topk(2, dim=1).values.diff(dim=1)[:, 0]
         sure = torch.where(margin >= margin.median(), scores.argmax(1), -1)
 
@@ -106,7 +117,7 @@ class Teacher:
             seen = torch.cat(
                 [self.answer([view.picture(inputs[0])]).outputs[0].argmax(1) for inputs in batches]
             )
-            wanted = view.labels(sure) if self.task == "segmentation" else sure
+            wanted = view.labels(sure) if self.task.kind == "segmentation" else sure
             judged = (wanted >= 0) & (wanted < scores.shape[1])
             return bool((seen == wanted)[judged].float().mean() >= MIN_AGREEMENT)
 

@@ -1,15 +1,17 @@
 """A build's page."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from edgeprune.harness.statistics import Estimate
 from edgeprune.records import Report, Stage, Trial
 from edgeprune.report import summary
 from edgeprune.report.charts import Plot, Point
 from edgeprune.report.page import render
+from edgeprune.report.previews import Preview
 
 
-def build_page(report: Report) -> str:
+def build_page(report: Report, previews: Sequence[Sequence[Preview]] = ()) -> str:
     frozen = defaultdict(list)
     for layer in report.layers:
         if layer.frozen:
@@ -21,6 +23,7 @@ def build_page(report: Report) -> str:
         stages=_stages(report),
         frontier=_frontier(report.trials) if len(report.trials) > 1 else None,
         frozen=frozen,
+        previews=previews,
     )
 
 

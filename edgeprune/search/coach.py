@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,23 +12,25 @@ from torch import Tensor
 
 from edgeprune import tasks
 from edgeprune.data import Dataset
-from edgeprune.network import Network, flatten
+from edgeprune.network import Network
 from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.survey import Limits, Student, Survey
 from edgeprune.recipe import Recipe
+from edgeprune.recover import team
 from edgeprune.recover.hardware import autocast, placed, runner, sample_batches
+from edgeprune.recover.matching import with_features
 from edgeprune.recover.objective import Lesson
-from edgeprune.recover.rate import best_rate
+from edgeprune.recover.rate import best_rate, untried_rate
 from edgeprune.recover.recalibrate import recalibrate
 from edgeprune.recover.refit import refit
 from edgeprune.recover.teacher import Teacher
-from edgeprune.recover.training import Length, fit
+from edgeprune.recover.training import Keep, Length, Masks, fit
 
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
-SAFE_RATE = 0.004
+FORGOTTEN = 0.6  # The share of what was memorised that is taken to be free to lose.
 LATER_ROUNDS = 0.8  # Of the last round's learning rate.
 
 
@@ -47,15 +49,21 @@ class Coach:
         count = len(dataset.train)
         aside = min(count // 8, 2500 if recipe.searches else 400)
         rest, self.aside = dataset.train.partition(max(aside, 1), recipe.seed)
-        self.teacher = Teacher(dense, self.task, rest if len(rest) else self.aside, recipe.temperature)
+        self.teacher = team.replicated(
+            Teacher, dense, self.task, rest if len(rest) else self.aside, recipe.temperature
+        )
         self.judging_seconds = 0.0  # What the last score took.
         self._last: tuple[Network, tasks.Score] | None = None
-        self._whole = Length()  # Of all the training to come.
-        self._rate: float | None = None
+        self.memorised = (
+            0.0  # How many points better the dense model scores on training data than on unseen data.
+        )
+        self.rate: float | None = None  # For the next round.
+        self._whole: Length | None = None  # Of all the training.
         self._random = np.random.default_rng(recipe.seed)
 
     def survey(self, student: Student) -> Survey:
-        batches, probe = self._batches(SURVEY_BATCHES), self.teacher.match.probe
+        size, probe = self.teacher.batch_size, self.teacher.match.probe
+        batches = team.Shared(self.teacher.split.sample(SURVEY_BATCHES * size, self._seed()), size)
         return Survey(student, self.limits, batches, probe, self.recipe.importance, self._seed())
 
     def factoring(self, net: Network) -> Factoring:
@@ -78,6 +86,8 @@ class Coach:
 
     def prepare(self, length: Length) -> None:
         """Have the dense network answer once, if that pays within a training of this length."""
+        if self._whole:
+            return
         self._whole = length
         self.drop(self.dense)  # Now, so that later rounds know how long judging takes.
         if self.recipe.distill_weight and length.epochs > 1 and length.seconds > 0:
@@ -85,28 +95,36 @@ class Coach:
 
     def lesson(self) -> Lesson:
         teacher = self.teacher
-        weight = self.recipe.distill_weight if teacher.split.labelled else 1
+        weight = self.recipe.distill_weight if teacher.uses_labels else 1
         return Lesson(self.task, teacher.split, teacher.views, teacher.batch_size, teacher, weight)
 
-    def tune(self, student: Student, length: Length, masks: Mapping[str, Tensor] | None = None) -> Student:
-        """Fine-tune. The start is kept if the result is worse."""
+    def tune(
+        self,
+        student: Student,
+        length: Length,
+        masks: Masks = None,
+        keep: Keep | None = None,
+        rate: float | None = None,
+    ) -> Student:
+        """Fine-tune. The start is kept if the result is worse. `rate` is that of a training that was stopped."""
         if min(length) <= 0:
             return student
         lesson, started = self.lesson(), time.monotonic()
         before = self.distance(student.net)
         probing_seconds = time.monotonic() - started
-        if self._rate is None:
-            affordable = TRIALS_COST * probing_seconds < min(self._whole.seconds / 4, 0.8 * length.seconds)
-            self._rate = (
-                best_rate(student.net, lesson, Length(), self.distance, self._seed(), masks)
-                if affordable
-                else SAFE_RATE
+        if self.rate is None:
+            affordable = TRIALS_COST * probing_seconds < min(
+                (self._whole or length).seconds / 4, 0.8 * length.seconds
+            )
+            trials = (Length(), self.distance, self._seed(), masks)
+            self.rate = (
+                best_rate(student.net, lesson, *trials) if affordable else untried_rate(student.net, lesson)
             )
         length = length._replace(seconds=length.seconds - (time.monotonic() - started) - probing_seconds)
         if length.seconds <= 0:
             return student
-        trained = fit(student.net, lesson, length, self._rate, self._seed(), masks)
-        self._rate *= LATER_ROUNDS
+        trained = fit(student.net, lesson, length, rate or self.rate, self._seed(), masks, keep)
+        self.rate *= LATER_ROUNDS
         # Training on labels may rightly lead away from the dense network, so the score has the last word.
         better = self.distance(trained) < before or self.drop(trained).points < self.drop(student.net).points
         return student._replace(net=trained) if better else student
@@ -114,17 +132,21 @@ class Coach:
     @torch.no_grad()
     def distance(self, net: Network) -> float:
         """The distillation loss of the outputs: quicker and less noisy than a score."""
-        net, losses = placed(net), []
+        net, losses = placed(with_features(net, self.task)), []
         for inputs, wanted in self._probes:
             with autocast():
-                losses.append(self.teacher.match.loss(flatten(net(*inputs)), wanted))
+                losses.append(self.teacher.match.loss(net(*inputs)[0], wanted))
         return float(torch.stack(losses).mean().nan_to_num(math.inf))
 
     def drop(self, net: Network) -> Drop:
+        """The drop to expect on unseen data. Pruning first forgets what was memorised, which costs nothing there."""
         losses = self.dense_score.soft - self._score(net).soft
-        # One more lost sample is always possible, however well a few samples agree.
+        points, error = float(losses.mean()), float(losses.std()) / math.sqrt(len(losses))
+        if min(self.memorised, points) > 0:
+            points -= FORGOTTEN * self.memorised * (1 - math.exp(-points / self.memorised))
+        # One more sample of the wrong class is always possible, however well a few samples agree.
         return Drop(
-            float(losses.mean()), math.hypot(losses.std() / math.sqrt(len(losses)), 100 / len(losses))
+            points, math.hypot(error, 100 / len(losses) * self.dense_score.metric.startswith("top-1"))
         )
 
     @cached_property

@@ -2,17 +2,17 @@
 
 import math
 import time
+from collections.abc import Sequence
 
-from edgeprune import progress
 from edgeprune.prune.survey import Student
 from edgeprune.search.candidates import Candidate, Candidates
-from edgeprune.search.coach import Coach, Drop
+from edgeprune.search.coach import Drop
 from edgeprune.search.latency import LatencyModel
-from edgeprune.search.schedule import Attempt, Schedule
+from edgeprune.search.rounds import Attempt, Cut, Rounds
 
-# For each round: its share of the training that is left, and for a latency goal how much of the way it goes.
-LATENCY_ROUNDS = ((0.2, 0.75), (1.0, 1.0))
-ACCURACY_ROUNDS = (0.2, 0.35, 1.0)
+# For each round, its share of the training that is left.
+LATENCY_ROUNDS, ACCURACY_ROUNDS = (0.2, 1.0), (0.2, 0.35, 1.0)
+FIRST_WAY = 0.75  # How much of the way to a latency goal the first of two rounds goes.
 AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it holds when measured again.
 CORRECTIONS = 4
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
@@ -24,67 +24,86 @@ MAX_STEP, MIN_STEP = 1.7, 1.04
 
 
 class Search:
-    def __init__(self, coach: Coach, schedule: Schedule, latency: LatencyModel) -> None:
-        self.coach, self.schedule, self.latency = coach, schedule, latency
-        self.attempts: list[Attempt] = []
+    def __init__(self, rounds: Rounds, latency: LatencyModel) -> None:
+        self.rounds, self.coach, self.schedule, self.latency = rounds, rounds.coach, rounds.schedule, latency
         started = time.monotonic()
-        self._dense = Candidates(coach, Student.of(coach.dense), latency, schedule.trains)
+        self._dense = Candidates(self.coach, Student.of(self.coach.dense), latency, self.schedule.trains)
         self._survey_seconds = time.monotonic() - started
-        coach.prepare(schedule.left())
+        self.coach.prepare(self.schedule.left())
         if latency.measures:
-            affordable = schedule.seconds * TIMING_SHARE / max(latency.seconds_per_timing, 1e-3)
+            affordable = self.schedule.seconds * TIMING_SHARE / max(latency.seconds_per_timing, 1e-3)
             latency.measure(self._dense.varied(int(min(affordable, 6))))
 
     def to_latency(self, goal_ms: float) -> Attempt | None:
         """The most accurate model found within `goal_ms`, or the nearest. None if the dense one is within it."""
-        student, now_ms = Student.of(self.coach.dense), self.latency.dense_ms
-        if now_ms <= goal_ms:
+        dense_ms, attempts = self.latency.dense_ms, self.rounds.attempts
+        if dense_ms <= goal_ms:
             return None
-        for time_share, way in LATENCY_ROUNDS if self._affords(CUT_COST) else LATENCY_ROUNDS[-1:]:
-            aim_ms = self.latency.dense_ms * (goal_ms * AIM / self.latency.dense_ms) ** way
+        shares = self.rounds.shares or LATENCY_ROUNDS[0 if self._affords(CUT_COST) else -1 :]
+
+        def cut() -> Cut:
+            student, now_ms = self._standing(attempts[-1] if attempts else None)
+            last = len(attempts) == len(shares) - 1
+            aim_ms = dense_ms * (goal_ms * AIM / dense_ms) ** (1 if last else FIRST_WAY)
             candidates = self._candidates(student)
             candidate = self._refined(candidates, candidates.best(aim_ms / now_ms), aim_ms / now_ms)
-            if way == 1:
-                candidate, now_ms = self._corrected(candidates, candidate, aim_ms)
-            else:
-                now_ms = self._timed(candidate.student)
-            student, _ = self._recover(candidate.student, now_ms, time_share)
-        return self.attempts[-1]
+            if not last:
+                return self._cut(candidate.student, self._timed(candidate.student), shares)
+            candidate, ms = self._corrected(candidates, candidate, aim_ms)
+            return self._cut(candidate.student, ms, shares)
 
-    def within_drop(self, allowed: float, memorised: float) -> Attempt | None:
-        """The fastest model found that loses at most `allowed` points. None if only the dense one does.
+        return self.rounds.run(shares, cut, dense_ms)[-1]
 
-        `memorised` is how many points better the dense model scores on training data than on unseen data.
-        """
-        safe, safe_ms, best = Student.of(self.coach.dense), self.latency.dense_ms, None
-        student = self._first_cut(allowed, memorised)
-        now_ms = self._timed(student)
-        rounds = (
-            ACCURACY_ROUNDS
-            if self._affords(2 * CUT_COST)
-            else ACCURACY_ROUNDS[-2 if self._affords(CUT_COST) else -1 :]
-        )
-        for index, time_share in enumerate(rounds):
-            student, drop = self._recover(student, now_ms, time_share, memorised)
-            slack = allowed - drop.points - min(MARGIN * drop.error, allowed / 2)
-            if slack >= 0 and now_ms <= safe_ms:
-                safe, safe_ms, best = student, now_ms, self.attempts[-1]
-            if not (rounds_left := len(rounds) - index - 1):
-                break
-            # Longer training still wins some back, and each further cut costs more than the last.
-            hope = self.schedule.trains * (0.1 * rounds_left) * max(drop.points, allowed / 2)
-            step = math.exp(
-                (slack + hope) / (2 + max(drop.points, allowed)) * (1 if rounds_left > 1 else 0.7)
+    def within_drop(self, allowed: float) -> Attempt | None:
+        """The fastest model found that loses at most `allowed` points. None if only the dense one does."""
+        count = 1 + self._affords(CUT_COST) + self._affords(2 * CUT_COST)
+        shares, attempts = self.rounds.shares or ACCURACY_ROUNDS[-count:], self.rounds.attempts
+
+        def cut() -> Cut:
+            rounds_left = len(shares) - len(attempts)
+            student, ms = (
+                self._next_cut(allowed, rounds_left) if attempts else (self._first_cut(allowed), None)
             )
-            goal_ms = now_ms / min(step, MAX_STEP)
-            if step < 1 / MIN_STEP:  # Too far to train back: cut the last safe model by less.
-                student, now_ms, goal_ms = safe, safe_ms, min(goal_ms * MIN_STEP, math.sqrt(now_ms * safe_ms))
-            if goal_ms < now_ms / MIN_STEP:
-                candidates, share = self._candidates(student), goal_ms / now_ms
-                student = self._refined(candidates, candidates.best(share), share).student
-                now_ms = self._timed(student)
-        within = [attempt for attempt in self.attempts if attempt.drop <= allowed]
-        return best or min(within, key=lambda attempt: attempt.drop, default=None)
+            return self._cut(student, ms or self._timed(student), shares)
+
+        within = [
+            one for one in self.rounds.run(shares, cut, self.latency.dense_ms) if one.drop.points <= allowed
+        ]
+        return self._safest(allowed) or min(within, key=lambda attempt: attempt.drop, default=None)
+
+    def _safest(self, allowed: float) -> Attempt | None:
+        """The fastest attempt that kept the goal with its margin."""
+        safe = [one for one in reversed(self.rounds.attempts) if _slack(one.drop, allowed) >= 0]
+        return min(safe, key=lambda attempt: attempt.latency_ms or 0, default=None)
+
+    def _next_cut(self, allowed: float, rounds_left: int) -> tuple[Student, float | None]:
+        """A step as long as the last round's slack allows, and its latency where that is known."""
+        last = self.rounds.attempts[-1]
+        (student, now_ms), lost = self._standing(last), last.drop.points
+        # Longer training still wins some back, and each further cut costs more than the last.
+        hope = self.schedule.trains * (0.1 * rounds_left) * max(lost, allowed / 2)
+        stiffness = (allowed if self.coach.task.metric else 2) + max(lost, allowed)
+        step = math.exp(
+            (_slack(last.drop, allowed) + hope) / (stiffness or 1) * (1 if rounds_left > 1 else 0.7)
+        )
+        goal_ms = now_ms / min(step, MAX_STEP)
+        if step < 1 / MIN_STEP:  # Too far to train back: cut the last safe model by less.
+            student, safe_ms = self._standing(self._safest(allowed))
+            now_ms, goal_ms = safe_ms, min(goal_ms * MIN_STEP, math.sqrt(now_ms * safe_ms))
+        if goal_ms >= now_ms / MIN_STEP:
+            return student, now_ms
+        candidates, share = self._candidates(student), goal_ms / now_ms
+        return self._refined(candidates, candidates.best(share), share).student, None
+
+    def _standing(self, attempt: Attempt | None) -> tuple[Student, float]:
+        if attempt is None:
+            return Student.of(self.coach.dense), self.latency.dense_ms
+        return attempt.student, attempt.latency_ms or self.latency.dense_ms
+
+    def _cut(self, student: Student, ms: float, shares: Sequence[float]) -> Cut:
+        """A refit gains nothing where training follows."""
+        seconds = self.schedule.seconds * shares[len(self.rounds.attempts)] * 0.8
+        return Cut(student if self.schedule.trains else self.coach.repair(student, seconds), ms)
 
     def _affords(self, surveys: float) -> bool:
         return self.schedule.seconds > surveys * self._survey_seconds
@@ -97,11 +116,11 @@ class Search:
             return self._dense
         return Candidates(self.coach, student, self.latency, self.schedule.trains)
 
-    def _first_cut(self, allowed: float, memorised: float) -> Student:
+    def _first_cut(self, allowed: float) -> Student:
         """As deep as training can be expected to mend. One score turns distillation loss into points."""
         deadline = time.monotonic() + self.schedule.seconds * FIRST_CUT_SHARE
         chosen, gauge = self._dense.best(1 / STRIDE), self._dense.best(1 / STRIDE**3)
-        drop = _unseen(self.coach.drop(gauge.student.net), memorised)
+        drop = self.coach.drop(gauge.student.net)
         points_per_loss = max(drop.points, drop.error) / max(self.coach.distance(gauge.student.net), 1e-9)
         share = chosen.share
         while time.monotonic() < deadline:
@@ -135,25 +154,6 @@ class Search:
             return self.latency.measure([student.net])[0]
         return self.latency.predict(student.net)
 
-    def _recover(
-        self, student: Student, ms: float, time_share: float, memorised: float = 0
-    ) -> tuple[Student, Drop]:
-        self.schedule.size = ms / self.latency.dense_ms
-        if self.schedule.trains:
-            student = self.coach.tune(student, self.schedule.take(time_share, self.coach.judging_seconds))
-        else:
-            student = self.coach.repair(student, self.schedule.seconds * time_share * 0.8)
-        drop = _unseen(self.coach.drop(student.net), memorised)
-        self.attempts.append(Attempt(student.net, time.monotonic(), drop.points, ms))
-        progress.say(
-            f"Round {len(self.attempts)}: {self.latency.dense_ms / ms:.2f}x the unpruned speed, "
-            f"{drop.points:+.1f} points lost on training data set aside."
-        )
-        return student, drop
 
-
-def _unseen(drop: Drop, memorised: float) -> Drop:
-    """The drop to expect on unseen data. Pruning first forgets what was memorised, which costs nothing there."""
-    if memorised <= 0 or drop.points <= 0:
-        return drop
-    return drop._replace(points=drop.points - 0.6 * memorised * (1 - math.exp(-drop.points / memorised)))
+def _slack(drop: Drop, allowed: float) -> float:
+    return allowed - drop.points - min(MARGIN * drop.error, allowed / 2)

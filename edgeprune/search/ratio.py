@@ -1,7 +1,6 @@
 """Prunes to a given ratio and sparsity, in one round or several."""
 
-import time
-from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,45 +14,41 @@ from edgeprune.prune.sparsity import choose_masks, masked
 from edgeprune.prune.survey import Student
 from edgeprune.recover.training import Length, fit
 from edgeprune.search.coach import Coach
-from edgeprune.search.schedule import Attempt, Schedule
+from edgeprune.search.rounds import Attempt, Cut, Rounds
+from edgeprune.search.schedule import Schedule
 
 REPAIR_SHARE = 0.3  # Of the time, when training follows.
 BN_PENALTY, BN_RATE = 0.5, 0.01
 
 
-def prune_to_ratio(coach: Coach, schedule: Schedule) -> list[Attempt]:
-    """The model that each round ends with."""
-    recipe, student, attempts = coach.recipe, Student.of(coach.dense), []
-    schedule.size = 1
-    if recipe.bn_sparsity_epochs:
+def prune_to_ratio(rounds: Rounds) -> list[Attempt]:
+    count = rounds.coach.recipe.rounds
+    rounds.schedule.size = 1
+    return rounds.run([1 / (count - done) for done in range(count)], partial(_next_cut, rounds))
+
+
+def _next_cut(rounds: Rounds) -> Cut:
+    coach, schedule, recipe = rounds.coach, rounds.schedule, rounds.coach.recipe
+    student = rounds.attempts[-1].student if rounds.attempts else Student.of(coach.dense)
+    if recipe.bn_sparsity_epochs and not rounds.attempts:
         student = _with_sparse_scales(coach, student, schedule)
-    for done in range(1, recipe.rounds + 1):
-        # Steps shrink as the model nears its limit, where each channel costs more.
-        progress_share = 1 - (1 - done / recipe.rounds) ** 2
-        if recipe.ratio:
-            student = _cut(
-                coach, student, recipe.ratio * progress_share, schedule, last=done == recipe.rounds
-            )
-        masks = None
-        if recipe.sparsity and (recipe.sparsity != "2:4" or done == recipe.rounds):
-            amount = recipe.sparsity if isinstance(recipe.sparsity, str) else recipe.sparsity * progress_share
-            masks = choose_masks(student.net, amount, recipe.scope, recipe.exclude)
-            net = masked(student.net, masks)
-            student = student._replace(net=net if recipe.repair == "none" else coach.recalibrated(net))
-        if done == 1:
-            coach.prepare(schedule.left())
-        length = schedule.take(1 / (recipe.rounds - done + 1), coach.judging_seconds)
-        student = coach.tune(student, length, masks)
-        attempts.append(Attempt(student.net, time.monotonic(), coach.drop(student.net).points))
-        progress.say(f"Round {done}: {attempts[-1].drop:+.1f} points lost on training data set aside.")
-    return attempts
+    # Steps shrink as the model nears its limit, where each channel costs more.
+    way = 1 - (1 - (len(rounds.attempts) + 1) / recipe.rounds) ** 2
+    if recipe.ratio:
+        student = _cut(coach, student, recipe.ratio * way, schedule, last=way == 1)
+    if not recipe.sparsity or (recipe.sparsity == "2:4" and way < 1):
+        return Cut(student)
+    amount = recipe.sparsity if isinstance(recipe.sparsity, str) else recipe.sparsity * way
+    masks = choose_masks(student.net, amount, recipe.scope, recipe.exclude)
+    net = masked(student.net, masks)
+    return Cut(student._replace(net=net if recipe.repair == "none" else coach.recalibrated(net)), masks=masks)
 
 
 def _cut(coach: Coach, student: Student, ratio: float, schedule: Schedule, last: bool) -> Student:
     recipe, survey = coach.recipe, coach.survey(student)
     student = survey.cut(survey.at_ratio(ratio, recipe.scope), compensate=recipe.repair == "refit")
     share = total_macs(student.net) / total_macs(coach.dense)
-    schedule.size = share**0.8  # Latency falls more slowly than the arithmetic.
+    schedule.size = share
     if last and share == 1:
         cause = (
             f"widths are kept to multiples of {coach.limits.alignment}, and within any caps. Raise --ratio"
@@ -70,15 +65,14 @@ def _cut(coach: Coach, student: Student, ratio: float, schedule: Schedule, last:
 def _with_sparse_scales(coach: Coach, student: Student, schedule: Schedule) -> Student:
     """Network slimming (Liu et al., 2017): an L1 penalty drives the scales of idle channels to zero."""
     length = Length(schedule.seconds / 3, coach.recipe.bn_sparsity_epochs)
-    lesson = coach.lesson()._replace(penalty=_scale_penalty(student.net))
+    scales = {name: student.net.get_parameter(name).detach() for name in norm_scales(student.net)}
+    sizes = {name: float(scale.abs().mean()) + 1e-8 for name, scale in scales.items()}
+    lesson = coach.lesson()._replace(penalty=partial(_scale_penalty, sizes))
     return student._replace(net=fit(student.net, lesson, length, BN_RATE, coach.recipe.seed))
 
 
-def _scale_penalty(dense: Network) -> Callable[[Network], Tensor]:
-    sizes = {
-        name: float(dense.get_parameter(name).detach().abs().mean()) + 1e-8 for name in norm_scales(dense)
-    }
-    return lambda net: (
+def _scale_penalty(sizes: dict[str, float], net: Network) -> Tensor:
+    return (
         BN_PENALTY
         * torch.stack([net.get_parameter(name).abs().mean() / size for name, size in sizes.items()]).sum()
     )

@@ -2,19 +2,8 @@
 
 import math
 import time
-from typing import NamedTuple
 
-from edgeprune.network import Network
 from edgeprune.recover.training import Length
-
-
-class Attempt(NamedTuple):
-    """A model that a round ended with."""
-
-    net: Network
-    ended: float  # On the monotonic clock.
-    drop: float
-    latency_ms: float | None = None
 
 
 class Schedule:
@@ -36,6 +25,13 @@ class Schedule:
 
     def left(self) -> Length:
         return Length(self.seconds, self.epochs)
+
+    def resume(self, left: Length) -> None:
+        """Have no more than a stopped run still had."""
+        self.deadline = min(
+            self.deadline, time.monotonic() + left.seconds + self._scoring_seconds * self.size
+        )
+        self.epochs = left.epochs
 
     def take(self, share: float, reserve_seconds: float = 0) -> Length:
         """That share of what is left once `reserve_seconds` are put by."""

@@ -56,7 +56,7 @@ def load_study(kind: str, keys: Keys, options: dict[str, Any]) -> tuple[Design, 
     if kind not in KINDS:
         raise InputError(f"There is no study '{kind}'.{suggestion(kind, KINDS)} They are {', '.join(KINDS)}.")
     options = {key: value for key, value in options.items() if value is not None}
-    for key in (*BUILD_GOALS, "resize", *KINDS[kind].refuses):
+    for key in (*BUILD_GOALS, "resize", "previews", "distributed", *KINDS[kind].refuses):
         if key in options:
             raise InputError(f"The {kind} study does not take --{key.replace('_', '-')}. Leave it out.")
     own = {key: options.pop(key) for key in Design.model_fields if key in options}

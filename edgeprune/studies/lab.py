@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from edgeprune import graph, harness, progress, tasks
+from edgeprune.cache import Shelf
 from edgeprune.data import Dataset
 from edgeprune.device import Device
 from edgeprune.errors import InputError
@@ -25,6 +26,7 @@ from edgeprune.prune.survey import Student, Survey
 from edgeprune.recipe import Recipe
 from edgeprune.search.coach import Coach
 from edgeprune.search.ratio import prune_to_ratio
+from edgeprune.search.rounds import Rounds
 from edgeprune.search.schedule import Schedule
 from edgeprune.studies.design import Design
 from edgeprune.studies.pairing import mean_of
@@ -102,7 +104,7 @@ class Lab:
         with self.clock.step("prune"):
             alignment = self.device.target.alignment[precision]
             coach = _WatchedCoach(starting_point(recipe, dense), self.dataset, recipe, alignment)
-            net, survey = prune_to_ratio(coach, schedule)[-1].net, coach.first
+            net, survey = prune_to_ratio(Rounds(coach, schedule, Shelf(None)))[-1].student.net, coach.first
             cut = survey.cut(survey.at_ratio(level, recipe.scope), compensate=False) if survey else None
         return Pruning(net, cut)
 
@@ -150,7 +152,8 @@ class Lab:
         return [self._arm(key, model, measured.get(model.path.name)) for key, model in models.items()]
 
     def _arm(self, key: Key, model: _FirstModel, measured: harness.Measurement | None) -> Arm:
-        accuracy = {end: float(np.clip(value, 0, 100)) for end, value in mean_of(self.points(key))}
+        bounds = tasks.bounds(self.scores[key][0].metric)
+        accuracy = {end: float(np.clip(value, *bounds)) for end, value in mean_of(self.points(key))}
         return Arm(
             name=key[0],
             level=key[1],

@@ -64,7 +64,7 @@ def _train(lab: Lab, net: Network, share: float, masks: Masks | None = None) -> 
         return net
     recipe, dataset = lab.recipe, lab.dataset
     epochs = recipe.epochs or (math.inf if recipe.time_budget else DEFAULT_EPOCHS)
-    views = Views(shift=dataset.train.images and dataset.task != "regression")
+    views = Views(shift=dataset.train.images and dataset.task.kind != "regression")
     lesson = Lesson(dataset.task, dataset.train, views, batch_size_for(net))
     with lab.clock.step("train"):
         length = Length(recipe.time_budget or math.inf, epochs).part(share)

@@ -72,7 +72,7 @@ def _checked_lab(
     lab = Lab(design, recipe, subject.model, subject.dataset, device, scratch, clock)
     quantize.check_keep_float(lab.plain, recipe.keep_float)
     if design.kind != "lottery":
-        lab.assessor.check_baseline()
+        lab.assessor.check_baseline(None)
     return lab
 
 

@@ -8,12 +8,19 @@ from torch.nn import functional as F
 from edgeprune.data import IGNORE, Task
 
 
+def trains_on_labels(task: Task) -> bool:
+    """A detector's loss is in its own training code, and labels that only the user's metric reads have none."""
+    return bool(task.loss) or not (task.boxes or (task.metric and task.kind == "regression"))
+
+
 def label_loss(task: Task, outputs: Sequence[Tensor], labels: Tensor) -> Tensor:
     """The loss of the model's first output, in float32 whatever the precision of training."""
+    if task.loss:
+        return task.loss(outputs, labels)
     output = outputs[0].float()
-    if task == "classification":
+    if task.kind == "classification":
         return _cross_entropy(output.reshape(len(labels), -1), labels).mean()
-    if task == "segmentation":
+    if task.kind == "segmentation":
         if output.shape[2:] != labels.shape[1:]:
             output = F.interpolate(output, labels.shape[1:], mode="bilinear")
         labelled = labels != IGNORE

@@ -1,6 +1,7 @@
 """Scores a model on a split: against its labels or, with none, against a reference model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -8,9 +9,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from edgeprune import progress
 from edgeprune.data import Arrays, Run, Split, Task
 from edgeprune.errors import InputError
+from edgeprune.tasks.detection import detections
 from edgeprune.tasks.metrics import closeness, leads, matches, mean_iou, predicted_classes
+from edgeprune.tasks.precision import mean_average_precision
 
 Z = 1.96
+OWN_METRIC = "score"
 SOFTNESS = 0.2  # Of the typical lead.
 BATCH_VALUES = 1 << 21
 
@@ -18,7 +22,10 @@ Results = Iterator[tuple[Arrays, Arrays]]
 
 
 class Score(BaseModel):
-    """A metric in points from 0 to 100, with its 95% interval. `value` is the mean of `per_sample`."""
+    """A metric with its 95% interval: in points from 0 to 100, unless it is the user's own.
+
+    `value` is the mean of `per_sample`, which for mAP has an entry for each fold of the samples.
+    """
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
 
@@ -36,12 +43,22 @@ class Score(BaseModel):
 def evaluate(run: Run, split: Split, task: Task, reference: Run | None = None) -> Score:
     """Labels are compared with the model's first output. `reference` is called only where there are none."""
     results = _results(run, split, reference)
-    if task in ("regression", "unlabelled"):
-        return _score("R2" if split.labelled else "closeness", closeness(results))
+    if task.metric:
+        return _by_own_metric(task.metric, results)
+    if task.boxes and split.labelled:
+        size = split.batch([0]).inputs[0].shape[2:]
+        found = (zip(detections(task.boxes, ours, size), labels[0], strict=True) for ours, labels in results)
+        points, count = mean_average_precision(chain.from_iterable(found))
+        return _score("mAP50-95", points, 0).model_copy(update={"count": count})
+    if task.kind not in ("classification", "segmentation"):
+        pairs = ((ours[: len(truth)], truth) for ours, truth in results)
+        return _score("R2" if split.labelled else "closeness", closeness(pairs))
     if not split.labelled:
         winners = ((predicted_classes(ours[0]), predicted_classes(theirs[0])) for ours, theirs in results)
-        return _score("top-1 agreement" if task == "classification" else "pixel agreement", matches(winners))
-    if task == "segmentation":
+        return _score(
+            "top-1 agreement" if task.kind == "classification" else "pixel agreement", matches(winners)
+        )
+    if task.kind == "segmentation":
         return _score("mIoU", *mean_iou((predicted_classes(ours[0]), labels[0]) for ours, labels in results))
     columns = ((predicted_classes(ours[0]), labels[0], leads(ours[0], labels[0])) for ours, labels in results)
     guesses, labels, lead = (np.concatenate(column) for column in zip(*columns, strict=True))
@@ -57,7 +74,7 @@ def check_above_chance(score: Score) -> None:
         return
     lead, room = score.value - score.chance, 100 - score.chance
     # On few samples a small lead can be luck.
-    if lead > min(score.chance / 2, room / 10) and (score.low > score.chance or lead > room / 4):
+    if lead > max(min(score.chance / 2, room / 10), 1) and (score.low > score.chance or lead > room / 4):
         return
     raise InputError(
         f"The model scores {score.value:.1f} {score.metric} on {score.count} samples, "
@@ -65,6 +82,38 @@ def check_above_chance(score: Score) -> None:
         "that --input-size, --mean and --std are those of its training, "
         "and that the classes are in its order."
     )
+
+
+def check_direction(run: Run, split: Split, task: Task) -> None:
+    """Refuse a metric of the user's that likes worse outputs: a search would take damage for progress."""
+    random = np.random.default_rng(0)
+
+    def noisy(amount: float) -> Run:
+        return lambda inputs: [
+            (output + amount * output.std() * random.standard_normal(output.shape)).astype(output.dtype)
+            for output in run(inputs)
+        ]
+
+    # A little noise, since a metric such as PSNR has no value where the output is exact.
+    sound, harmed = (evaluate(noisy(amount), split, task, run).value for amount in (0.01, 3))
+    if harmed >= sound:
+        raise InputError(
+            f"--metric gives {sound:.4g} for the model, and {harmed:.4g} with noise on its outputs. "
+            "Higher must be better: for an error, return its negative."
+        )
+
+
+def bounds(metric: str) -> tuple[float, float]:
+    return (-np.inf, np.inf) if metric == OWN_METRIC else (0, 100)
+
+
+def _by_own_metric(metric: Callable[..., float], results: Results) -> Score:
+    points = [
+        metric(*([array[n : n + 1] for array in side] for side in (ours, truth)))
+        for ours, truth in results
+        for n in range(len(ours[0]))
+    ]
+    return _score(OWN_METRIC, np.array(points))
 
 
 def _results(run: Run, split: Split, reference: Run | None) -> Results:
@@ -77,7 +126,7 @@ def _results(run: Run, split: Split, reference: Run | None) -> Results:
         for n, (inputs, labels) in enumerate(split.batches(size), 1):
             outputs = run(inputs)
             if labels is not None:
-                yield outputs[:1], [labels]
+                yield outputs, [labels]
             elif reference:
                 yield outputs, reference(inputs)
             advance(n * size)
@@ -89,7 +138,7 @@ def _score(metric: str, points: np.ndarray, chance: float | None = None) -> Scor
     if metric.startswith("top-1"):  # Wilson's interval, which stays honest near 0 and 100
         centre = (count * value + 50 * Z**2) / (count + Z**2)
         margin = Z * np.sqrt(count * value * (100 - value) + (50 * Z) ** 2) / (count + Z**2)
-    value, low, high = np.clip([value, centre - margin, centre + margin], 0, 100).tolist()
+    value, low, high = np.clip([value, centre - margin, centre + margin], *bounds(metric)).tolist()
     return Score(
         metric=metric,
         value=value,

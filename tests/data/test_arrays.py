@@ -37,7 +37,7 @@ def test_every_form_gives_the_same_samples(form):
     (train,), (val,) = whole(dataset.train).inputs, whole(dataset.val).inputs
     assert sorted([*train[:, 0], *val[:, 0]]) == list(range(30))
     assert whole(dataset.train).labels.tolist() == (train[:, 0] % 3).tolist()
-    assert (dataset.task, train.dtype, len(val)) == ("classification", np.float32, 6)
+    assert (dataset.task.kind, train.dtype, len(val)) == ("classification", np.float32, 6)
 
 
 @pytest.mark.parametrize("form", ["tensors", "dataset", "shuffled loader"])
@@ -94,7 +94,7 @@ def test_npz_forms(tmp_path):
     np.savez(tmp_path / "d.npz", x=X, y=X[:, :3] / 7)
     datasets = [opened(tmp_path / f"{name}.npz") for name in "abcd"]
     assert [len(dataset.val) for dataset in datasets] == [6, 10, 6, 6]
-    assert [dataset.task for dataset in datasets] == [
+    assert [dataset.task.kind for dataset in datasets] == [
         "classification",
         "classification",
         "unlabelled",

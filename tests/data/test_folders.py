@@ -96,23 +96,6 @@ def test_a_saved_class_list_maps_folders_by_name(tmp_path):
     assert labels.tolist() == (2 - inputs[0].mean((2, 3)).argmax(1)).tolist()
 
 
-@pytest.mark.parametrize(
-    ("pictures", "labels"),
-    [
-        ("images/train", "labels/train/0.txt"),
-        ("JPEGImages", "Annotations/0.xml"),
-        ("train2017", "annotations/i.json"),
-    ],
-)
-def test_detection_layouts_are_unlabelled_and_say_so(tmp_path, pictures, labels):
-    class_folders(tmp_path, [pictures, pictures.replace("train", "val")])
-    (tmp_path / labels).parent.mkdir(parents=True)
-    (tmp_path / labels).write_text("boxes")
-    dataset = opened(tmp_path)
-    assert not dataset.val.labelled
-    assert "Box labels are not read" in dataset.notes[0]
-
-
 def segmentation(root, values, images="images/{}", masks="masks/{}", palette=False):
     mask = Image.fromarray(np.tile(np.array(values, np.uint8).repeat(8 // len(values)), (6, 1)))
     if palette:
@@ -130,7 +113,7 @@ def segmentation(root, values, images="images/{}", masks="masks/{}", palette=Fal
 @pytest.mark.parametrize("palette", [False, True])
 def test_segmentation_layouts(tmp_path, images, masks, palette):
     dataset = opened(segmentation(tmp_path, [0, 2, 255, 3], images, masks, palette), (3, 3, 4), size=(3, 4))
-    assert (dataset.task, len(dataset.val), dataset.preprocess.ignore_index) == ("segmentation", 3, 3)
+    assert (dataset.task.kind, len(dataset.val), dataset.preprocess.ignore_index) == ("segmentation", 3, 3)
     assert whole(dataset.val).labels[0, 0].tolist() == [0, 2, IGNORE, IGNORE]
 
 

@@ -129,6 +129,6 @@ def test_the_reference_follows_from_preprocess_json(tmp_path):
 
 
 def test_a_newer_preprocess_json_is_refused(tmp_path):
-    (tmp_path / "preprocess.json").write_text(json.dumps({"format": 2, "novel": 1}))
-    with pytest.raises(InputError, match="has format 2"):
+    (tmp_path / "preprocess.json").write_text(json.dumps({"format": 99, "novel": 1}))
+    with pytest.raises(InputError, match="has format 99"):
         read_preprocess(tmp_path)

@@ -210,7 +210,7 @@ def test_two_inputs():
 @pytest.mark.parametrize(("width", "task"), [(10, "classification"), (4, "unlabelled"), (128, "unlabelled")])
 def test_only_class_scores_are_scored_by_agreement(width, task):
     dataset = prepare(nn.Linear(16, width, bias=False), torch.randn(50, 16)).dataset
-    assert (dataset.task, dataset.val.labelled) == (task, False)
+    assert (dataset.task.kind, dataset.val.labelled) == (task, False)
 
 
 def test_a_model_alone():

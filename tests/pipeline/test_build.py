@@ -11,19 +11,10 @@ from torch import nn
 
 import edgeprune
 from edgeprune import cache, graph
-from edgeprune.pipeline import building, deployer
+from edgeprune.pipeline import building
 from edgeprune.records import read_report
 from tests.device.sshd import HOST, serving
 from tests.nets import Net, classifier, conv, stripes
-
-
-@pytest.fixture
-def build(trained, stripes_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(building.budget, "MEASURING_SECONDS", 0.1)
-    monkeypatch.setattr(deployer, "TIMING_SECONDS", 0.03)
-    monkeypatch.setenv("EDGEPRUNE_CACHE", str(tmp_path / "cache"))
-    defaults = {"model": trained, "data": stripes_file, "target": "cpu", "ratio": 0.5, "epochs": 0}
-    return lambda **options: edgeprune.build({}, **{**defaults, "out": tmp_path / "out", **options})
 
 
 def test_a_build_writes_a_model_that_works_and_loads_elsewhere(build, trained, tmp_path):
@@ -74,10 +65,11 @@ def test_jetson_out_of_reach_says_so_and_leaves_a_bundle(build):
 
 def test_a_cut_link_costs_no_training(build, tmp_path, monkeypatch):
     with serving(tmp_path / "board", monkeypatch) as server:
-        keep = building.keeping.keep
-        monkeypatch.setattr(building.keeping, "keep", lambda *args: (keep(*args), server.cut()))
+        forget = building.forget_rounds
+        monkeypatch.setattr(building, "forget_rounds", lambda *args: (forget(*args), server.cut()))
         with pytest.raises(edgeprune.DeviceError):
             build(host=HOST)
+        monkeypatch.setattr(building, "forget_rounds", forget)
         monkeypatch.setattr(building.pruning, "prune", None)
         report = build(host=HOST)
     assert report.final.latency.basis == "measured" and report.final.macs < report.baseline.macs / 3

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from edgeprune import network
+from edgeprune.data import Task
 from edgeprune.errors import InputError
 from edgeprune.network.layers import fold_batch_norms, layer_name, layers_of, total_macs, widths_of
 from edgeprune.prune import allocation, cost
@@ -25,7 +26,7 @@ def _seed():
 
 
 def probe(net):
-    return OutputMatch("unlabelled", [net(X).detach()], 1).probe
+    return OutputMatch(Task("unlabelled"), [net(X).detach()], 1).probe
 
 
 def surveyed(module, criterion="obs", alignment=1, caps=None):

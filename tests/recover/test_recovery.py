@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from edgeprune import models
+from edgeprune.data import Task
 from edgeprune.network.layers import fold_batch_norms
 from edgeprune.prune.sparsity import choose_masks, masked
 from edgeprune.prune.survey import Student
@@ -91,7 +92,7 @@ def test_the_optimizer_does_not_care_about_the_weights_scale():
 def test_the_probe_has_the_curvature_of_the_loss(task):
     torch.manual_seed(0)
     outputs = torch.randn(20_000, 5) * torch.tensor([1, 2, 3, 1, 1])
-    match, step = OutputMatch(task, [outputs], 2), torch.randn(5) * 0.1
+    match, step = OutputMatch(Task(task), [outputs], 2), torch.randn(5) * 0.1
     (gradient,) = torch.autograd.grad(match.probe([outputs.requires_grad_()]), outputs)
     predicted = (gradient @ step).square().mean() / 2
     assert float(predicted) == pytest.approx(match.loss([outputs + step], [outputs]).item(), rel=0.06)
@@ -117,7 +118,7 @@ def test_pictures_are_mirrored_only_if_that_keeps_their_class(sided):
         )
 
     subject = models.prepare(Net(forward, a=conv(3, 10)), "digits", input_size=(32, 32))
-    assert Teacher(subject.model, "classification", subject.dataset.train, 2).views.mirror != sided
+    assert Teacher(subject.model, subject.dataset.task, subject.dataset.train, 2).views.mirror != sided
 
 
 def test_remembered_targets_equal_fresh_ones(trained, stripes_file):

@@ -1,11 +1,13 @@
 import pytest
 
 from edgeprune import models
+from edgeprune.cache import Shelf
 from edgeprune.network.layers import fold_batch_norms, total_macs
 from edgeprune.recipe import Recipe
 from edgeprune.search.coach import Coach
 from edgeprune.search.goals import Search
 from edgeprune.search.latency import LatencyModel
+from edgeprune.search.rounds import Rounds
 from edgeprune.search.schedule import Schedule
 
 
@@ -18,13 +20,15 @@ def search_on_a_device_double(trained, data, epochs):
         return [0.1 + 0.9 * total_macs(net) / total_macs(dense) for net in nets]
 
     coach = Coach(dense, subject.dataset, Recipe(model=None, data=None, target="cpu"), 2)
-    return Search(coach, Schedule(epochs=epochs), LatencyModel(dense, False, 10, shares)), shares
+    return Search(
+        Rounds(coach, Schedule(epochs=epochs), Shelf(None)), LatencyModel(dense, False, 10, shares)
+    ), shares
 
 
 @pytest.mark.parametrize("goal_ms", [7, 3.5])
 def test_a_latency_goal_is_met_without_much_overshoot(trained, stripes_file, goal_ms):
     search, shares = search_on_a_device_double(trained, stripes_file, epochs=1)
-    assert 0.9 * goal_ms < 10 * shares([search.to_latency(goal_ms).net])[0] <= goal_ms
+    assert 0.9 * goal_ms < 10 * shares([search.to_latency(goal_ms).student.net])[0] <= goal_ms
 
 
 def test_a_goal_out_of_reach_gives_the_nearest_model_and_an_easy_one_prunes_nothing(trained, stripes_file):
@@ -36,6 +40,10 @@ def test_a_goal_out_of_reach_gives_the_nearest_model_and_an_easy_one_prunes_noth
 @pytest.mark.parametrize("epochs", [0, 3])
 def test_an_accuracy_goal_gives_the_fastest_model_that_kept_it(trained, stripes_file, epochs):
     search, _ = search_on_a_device_double(trained, stripes_file, epochs)
-    best = search.within_drop(3, memorised=0)
-    assert best.drop <= 3 and best.latency_ms < 6
-    assert all(attempt.drop > 1.5 for attempt in search.attempts if attempt.latency_ms < best.latency_ms)
+    best = search.within_drop(3)
+    assert best.drop.points <= 3 and best.latency_ms < 6
+    assert all(
+        attempt.drop.points > 1.5
+        for attempt in search.rounds.attempts
+        if attempt.latency_ms < best.latency_ms
+    )

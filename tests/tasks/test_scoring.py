@@ -4,6 +4,7 @@ import torch
 from scipy.stats import binomtest
 from sklearn.metrics import jaccard_score, r2_score
 
+from edgeprune.data import Task
 from edgeprune.errors import InputError
 from edgeprune.tasks import Score, check_above_chance, evaluate
 from edgeprune.tasks.losses import label_loss
@@ -14,7 +15,9 @@ def score(outputs, labels=None, *, task=None, change=lambda output: output):
     """The model under test returns its input, changed; the reference returns it as it is."""
     part = (outputs,) if labels is None else (outputs, labels)
     dataset = opened((part, part), outputs.shape[1:])
-    return evaluate(lambda x: [change(x[0].copy())], dataset.val, task or dataset.task, lambda x: x)
+    return evaluate(
+        lambda x: [change(x[0].copy())], dataset.val, Task(task) if task else dataset.task, lambda x: x
+    )
 
 
 def normal(*shape, seed=0):
@@ -94,8 +97,8 @@ def test_loss_is_the_same_for_logits_and_probabilities(task, shape):
         labels[0, 0] = 255
     expected = torch.nn.functional.cross_entropy(logits, labels, ignore_index=255)
     for output in (logits, logits.softmax(1), logits.log_softmax(1)):
-        torch.testing.assert_close(label_loss(task, [output], labels), expected)
+        torch.testing.assert_close(label_loss(Task(task), [output], labels), expected)
 
 
 def test_a_batch_with_no_labelled_pixel_has_no_loss():
-    assert label_loss("segmentation", [torch.randn(1, 3, 2, 2)], torch.full((1, 4, 4), 255)) == 0
+    assert label_loss(Task("segmentation"), [torch.randn(1, 3, 2, 2)], torch.full((1, 4, 4), 255)) == 0

@@ -1,0 +1,77 @@
+"""The one form that every format of box labels is read into."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from edgeprune.data.decode import upright_size
+from edgeprune.errors import InputError
+
+MAX_LABEL_BYTES = 1 << 30
+
+Row = tuple[float, float, float, float, float, float]
+
+
+class Marks(NamedTuple):
+    """One picture's objects."""
+
+    # Class, left, top, right, bottom as shares of the picture, and 1 for a crowd or a difficult object.
+    rows: np.ndarray
+    aspect: float | None = None  # The width over the height that the labels state.
+    fault: str | None = None  # Why the labels cannot be used.
+
+
+class Annotations(NamedTuple):
+    splits: list[dict[str, Marks]]  # By picture, for train and then any val.
+    classes: tuple[str, ...]
+    notes: Sequence[str] = ()
+
+
+def marks(rows: Iterable[Row], aspect: float | None = None) -> Marks:
+    """Boxes are cut to the picture. Those with no area, which labelling tools leave behind, are dropped."""
+    array = np.array(list(rows), np.float32).reshape(-1, 6)
+    if not np.isfinite(array).all():
+        raise ValueError("a box is not a number")
+    if (array[:, 1:3] > 1.05).any() or (array[:, 3:5] < -0.05).any():
+        raise ValueError("a box lies outside the picture")
+    array[:, 1:5] = array[:, 1:5].clip(0, 1)
+    return Marks(array[(array[:, 3:5] > array[:, 1:3]).all(1)], aspect)
+
+
+def from_pixels(rows: Iterable[Row], width: float, height: float, picture: str) -> Marks:
+    """The stated size rules, since pictures are often shrunk after labelling. Without one, the picture's does."""
+    aspect = width / height if width and height else None
+    if aspect is None:
+        height, width = upright_size(picture) or (1e9, 1e9)  # A broken picture is reported when it is read.
+    return marks(np.array(list(rows)).reshape(-1, 6) / (1, width, height, width, height, 1), aspect)
+
+
+def or_fault(read: Callable[[], Marks], source: object) -> Marks:
+    """A bad label costs its picture, as a broken file does, and not the run."""
+    try:
+        return read()
+    except (ValueError, LookupError, TypeError, SyntaxError, OSError) as error:
+        reason = f"no {error}" if isinstance(error, KeyError) else str(error)
+        return Marks(np.empty((0, 6), np.float32), fault=f"its labels in {source} cannot be read: {reason}")
+
+
+def read_bytes(path: Path) -> bytes:
+    if path.stat().st_size > MAX_LABEL_BYTES:
+        raise InputError(f"{path} is over the 1 GiB limit for a file of labels. Give a part of the data.")
+    return path.read_bytes()
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank."""
+    try:
+        return [line.strip() for line in read_bytes(path).decode("utf-8-sig").splitlines() if line.strip()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def listed_classes(folders: Iterable[Path]) -> tuple[str, ...]:
+    """The names in the first list of classes found, as labelImg and Darknet write them."""
+    paths = (folder / name for folder in folders for name in ("classes.txt", "classes.names", "obj.names"))
+    return next((tuple(read_lines(path)) for path in paths if path.is_file()), ())

@@ -1,0 +1,151 @@
+"""YOLO's labels: a text file for each picture, and usually a data.yaml that names the splits and classes."""
+
+import math
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from edgeprune.data.boxes.marks import (
+    Annotations,
+    Marks,
+    Row,
+    listed_classes,
+    marks,
+    or_fault,
+    read_lines,
+)
+from edgeprune.data.tree import entries, nothing_in, walk
+from edgeprune.errors import InputError
+from edgeprune.files import read_settings
+
+MAX_CLASSES = 100_000
+_LABEL_FOLDERS = ("labels", "Labels", "LABELS")
+
+
+def find_recipe(root: Path) -> Annotations | None:
+    found = [Path(entry.path) for entry in entries(root) if entry.name.lower().endswith((".yaml", ".yml"))]
+    recipes = [path for path in found if path.stem.lower() == "data"] or [
+        path for path in found if {"names", "train"} <= _settings(path).keys()
+    ]
+    if len(recipes) > 1:
+        raise InputError(f"{root} has both {recipes[0].name} and {recipes[1].name}. Give one as --data.")
+    return read_recipe(recipes[0]) if recipes else None
+
+
+def read_recipe(path: Path) -> Annotations:
+    settings = _settings(path)
+    keys = [key for key in ("train", "val", "valid", "validation", "test") if settings.get(key)][:2]
+    if not keys:
+        raise InputError(f"{path} names no 'train' or 'val' pictures. Is it a YOLO data set's file?")
+    splits = [_pictures(path, settings, key) for key in keys]
+    notes = []
+    if len(splits) == 2 and splits[0] == splits[1]:
+        notes.append(f"{path} gives the same pictures for '{keys[0]}' and '{keys[1]}'.")
+        splits.pop()
+    found = _annotated(splits, _classes(path, settings), keypoints="kpt_shape" in settings)
+    if found is None:
+        raise InputError(f"No picture of {path} has labels. {splits[0][0]} needs {_label_of(splits[0][0])}.")
+    return found._replace(notes=notes)
+
+
+def find(root: Path, folders: list[Path]) -> Annotations | None:
+    splits = [list(walk(folder)) for folder in folders]
+    homes = [root, *(_label_of(paths[0]).parent for paths in splits if paths)]
+    found = _annotated(splits, listed_classes(homes), keypoints=False)
+    # Text files beside pictures are as often captions.
+    sound = found and any(len(one.rows) for split in found.splits for one in split.values())
+    return found if sound else None
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    try:
+        # The base loader keeps all as text, so that a class named "no" or "007" stays as typed.
+        settings = yaml.load(read_settings(path), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid YAML: {' '.join(str(error).split())}. Windows paths need single quotes, or none."
+        ) from error
+    return settings if isinstance(settings, dict) else {}
+
+
+def _classes(path: Path, settings: dict[str, Any]) -> tuple[str, ...]:
+    names = settings.get("names") or []
+    if isinstance(names, dict) and set(names) == set(map(str, range(len(names)))):
+        names = [names[str(number)] for number in range(len(names))]
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{path}: 'names' must list the classes, or number them from 0 with no gap.")
+    return tuple(names)
+
+
+def _pictures(recipe: Path, settings: dict[str, Any], key: str) -> list[str]:
+    given, paths = settings[key], list[str]()
+    for text in given if isinstance(given, list) else [given]:
+        if not isinstance(text, str) or not isinstance(base := settings.get("path", ""), str):
+            raise InputError(f"{recipe}: 'path' and '{key}' must be paths.")
+        if (place := _located(text, base, recipe.parent)) is None:
+            raise InputError(f"{recipe} gives '{text}' for '{key}', and there is no such folder or list.")
+        if place.is_dir():
+            paths += walk(place)
+        else:
+            paths += (str(_located(line, "", place.parent) or line) for line in read_lines(place))
+        if not paths:
+            raise nothing_in(place)
+    return list(dict.fromkeys(paths))
+
+
+def _located(text: str, base: str, home: Path) -> Path | None:
+    """A data set that has been moved still holds its old paths, so their ends are sought beside the file."""
+    path = Path(base.replace("\\", "/")).expanduser() / text.replace("\\", "/")
+    tails = (Path(*path.parts[start:]) for start in range(len(path.parts)))
+    return next((home / tail for tail in (path, *tails) if os.path.exists(home / tail)), None)
+
+
+def _label_of(picture: str) -> Path:
+    """Under the last "labels" for "images", or else beside the picture."""
+    beside = Path(picture).with_suffix(".txt")
+    for index, part in reversed(list(enumerate(beside.parts[:-1]))):
+        if part.lower() in ("images", "jpegimages"):
+            options = [
+                Path(*beside.parts[:index], name, *beside.parts[index + 1 :]) for name in _LABEL_FOLDERS
+            ]
+            return next((path for path in (*options, beside) if path.is_file()), options[0])
+    return beside
+
+
+def _annotated(splits: list[list[str]], classes: tuple[str, ...], keypoints: bool) -> Annotations | None:
+    """A picture with no label file has no objects. A split with none at all has no labels."""
+    found = []
+    for paths in splits:
+        labels = {path: label for path in paths if (label := _label_of(path)).is_file()}
+        read = partial(_marks, count=len(classes) or MAX_CLASSES, keypoints=keypoints)
+        if labels:
+            found.append(
+                {
+                    p: or_fault(partial(read, labels[p]), labels[p]) if p in labels else marks([])
+                    for p in paths
+                }
+            )
+    if not found:
+        return None
+    top = max(int(one.rows[:, 0].max(initial=0)) for split in found for one in split.values())
+    return Annotations(found, classes or tuple(map(str, range(top + 1))))
+
+
+def _marks(path: Path, count: int, keypoints: bool) -> Marks:
+    lines = dict.fromkeys(path.read_text(encoding="utf-8-sig").splitlines())  # Tools repeat rows.
+    return marks(_row(line, count, keypoints) for line in lines if line.strip())
+
+
+def _row(line: str, count: int, keypoints: bool) -> Row:
+    number, *values = map(float, line.split())
+    if not (math.isfinite(number) and number.is_integer() and 0 <= number < count):
+        raise ValueError(f"class {number:g} is not one of 0 to {count - 1}")
+    if len(values) >= 6 and len(values) % 2 == 0 and not keypoints:  # An outline.
+        return number, min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]), 0
+    if len(values) < 4 or max(values[:4]) > 1.05:
+        raise ValueError(f"'{line.strip()[:60]}' is not a class, then a centre and size from 0 to 1")
+    x, y, width, height = values[:4]
+    return number, x - width / 2, y - height / 2, x + width / 2, y + height / 2, 0

@@ -1,0 +1,32 @@
+"""This process's part in a run that torchrun started. torch is imported only if there is a team."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from edgeprune.data import Dataset
+from edgeprune.recipe import Job
+
+Result = TypeVar("Result")
+
+
+def in_team(job: Job) -> bool:
+    return job.distributed and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def helps(job: Job) -> bool:
+    """Whether another process leads. This one then writes nothing and touches no device."""
+    return in_team(job) and os.environ["RANK"] != "0"
+
+
+def run(job: Job, dataset: Dataset, lead: Callable[[], Result] | None) -> Result:
+    """Every process gets what `lead` returns in the first."""
+    if lead and not in_team(job):
+        return lead()
+    from edgeprune.recover import team
+
+    with team.joined(dataset):
+        if lead is None:
+            return team.serve()
+        team.dismiss(result := lead())
+        return result
