@@ -1,7 +1,7 @@
 """Decides how much each group loses: by a ratio, or by the least damage for each millisecond saved."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,7 @@ class Plan:
     dropped: tuple[Block, ...] = ()
     latency_ms: float = 0.0  # Predicted.
     damage: float = 0.0
+    rectified: tuple[str, ...] = ()  # The activations that become ReLU.
 
 
 def allowed_counts(group: Group, alignment: int, floor: int = 1) -> np.ndarray:
@@ -60,30 +61,33 @@ def descend(
     options: Sequence[np.ndarray],
     damages: Sequence[np.ndarray],
     blocks: Sequence[tuple[Block, float]],
+    activations: Mapping[str, float],
 ) -> Iterator[Plan]:
     """Ever faster plans, each the last one plus the move with the least damage per millisecond.
 
     `options` are each group's allowed counts; `damages` what each removal adds, in the order of removal.
     """
     totals = [np.concatenate([[0], np.cumsum(damage)])[::-1] for damage in damages]  # By units kept.
-    inside = np.array(
-        [np.isin(workload.nodes, list(block.nodes | {block.sum})) for block, _ in blocks], float
-    )
-    inside = inside.reshape(len(blocks), len(workload.nodes))
+    # Dropping a block and making an activation a ReLU are alike: some nodes no longer cost anything.
+    parts = [*(block.nodes | {block.sum} for block, _ in blocks), *({name} for name in activations)]
+    inside = np.array([np.isin(workload.nodes, list(part)) for part in parts], float)
+    inside = inside.reshape(len(parts), len(workload.nodes))
+    block_damages = np.array([*(cost for _, cost in blocks), *activations.values()])
     touches = workload.shares.any(axis=0)
     # A group that lives wholly in a block: what it has lost already counts towards dropping that block.
     private = (1 - inside) @ touches == 0
-    term_prices, kept, dropped, damage = prices[workload.kinds], workload.full.astype(int), list[Block](), 0.0
+    term_prices, kept, gone, damage = prices[workload.kinds], workload.full.astype(int), list[int](), 0.0
     while True:
         costs = workload.terms(kept) * term_prices
-        yield Plan(tuple(kept.tolist()), tuple(dropped), float(costs.sum()), damage)
+        dropped = tuple(blocks[index][0] for index in gone if index < len(blocks))
+        rectified = tuple(name for index, name in enumerate(activations, len(blocks)) if index in gone)
+        yield Plan(tuple(kept.tolist()), dropped, float(costs.sum()), damage, rectified)
         following = np.array(
             [next(iter(counts[counts < now]), now) for counts, now in zip(options, kept, strict=True)]
         )
         so_far = np.array([total[now] for total, now in zip(totals, kept, strict=True)])
         candidates = np.where(np.eye(len(kept), dtype=bool), following, kept)
         saved = np.concatenate([costs.sum() - workload.terms(candidates) @ term_prices, inside @ costs])
-        block_damages = np.array([cost for _, cost in blocks])
         added = np.concatenate(
             [
                 np.array([total[count] for total, count in zip(totals, following, strict=True)]) - so_far,
@@ -98,5 +102,5 @@ def descend(
         if move < len(kept):
             kept[move] = following[move]
         else:
-            dropped.append(blocks[move - len(kept)][0])
+            gone.append(move - len(kept))
             term_prices = term_prices * (1 - inside[move - len(kept)])

@@ -14,6 +14,7 @@ from torch import fx
 
 from edgeprune.network.core import Network, args_of, op_name, shape_of
 from edgeprune.network.layers import channel_axis, is_layer, loses_whole_groups, macs_of
+from edgeprune.prune.activations import SMOOTH
 from edgeprune.prune.channels import Channels
 
 # Nanoseconds for each unit of work in INT8: on one x86 core with VNNI, and on a small Orin.
@@ -26,6 +27,7 @@ _TYPICAL_NS = {
     "writes": (0.15, 0.02),
     "weights": (0.02, 0.02),
     "elements": (0.15, 0.03),
+    "activations": (0.28, 0.005),  # Smooth ones. A CPU leaves 8 bits for them; TensorRT fuses them.
     "calls": (2000.0, 8000.0),
 }
 KINDS = list(_TYPICAL_NS)
@@ -106,6 +108,8 @@ def _terms(node: fx.Node) -> Iterator[tuple]:
         yield "weights", math.prod(shape_of(weight)), *sides
         yield "reads", macs_of(node) / shape_of(node)[channel_axis(node)], source
         yield "writes", outputs, node
+    elif op_name(node) in SMOOTH:
+        yield "activations", outputs, node
     elif op_name(node) == "scaled_dot_product_attention":
         yield "attention macs", 2 * outputs * shape_of(args_of(node)[1])[-2], node
     elif op_name(node) in ("matmul", "bmm"):

@@ -6,7 +6,7 @@ That puts the damage done anywhere in the network on one scale, and needs no lab
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,7 @@ class LayerStatistics:
 class Statistics:
     layers: dict[str, LayerStatistics] = field(default_factory=dict)  # By consumer.
     blocks: dict[str, float] = field(default_factory=dict)  # The damage of dropping each, by its sum's name.
+    activations: dict[str, float] = field(default_factory=dict)  # The damage of making each a ReLU.
 
 
 def gather(
@@ -48,6 +49,7 @@ def gather(
     batches: Iterable[Sequence[Tensor]],
     probe: Probe,
     seed: int = 0,
+    activations: Collection[str] = (),
 ) -> Statistics:
     """`probe` maps outputs to a random scalar whose gradient has the loss's curvature as its covariance.
 
@@ -60,14 +62,16 @@ def gather(
     sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
     samples = 0
     for inputs in batches:
-        tap = _Tap(net.eval(), edges)
+        tap = _Tap(net.eval(), edges, activations)
         with torch.enable_grad(), autocast():
             signal = probe(flatten(tap.run(*inputs)))
         gradients = torch.autograd.grad(signal, list(tap.values.values()), materialize_grads=True)
         samples += len(inputs[0])
         for (node, value), gradient in zip(tap.values.items(), gradients, strict=True):
             axis = channel_axis(node) if node.name in channels.consumers else _likely_channel_axis(node)
-            x, g = (_by_sample(t.detach(), axis, len(inputs[0])) for t in (value, gradient))
+            x, g = (
+                _by_sample(t.detach(), axis, len(inputs[0])) for t in (tap.changes.get(node, value), gradient)
+            )
             _accumulate(sums[node.name], node, x, g, node.name in channels.consumers)
     result, samples = Statistics(), team.total(samples)
     for name, total in sums.items():
@@ -75,17 +79,27 @@ def gather(
         if name in channels.consumers:
             result.layers[name] = _finish(total, samples)
         else:
-            result.blocks[name] = float(total["effect"]) / samples / 2
+            (result.activations if name in activations else result.blocks)[name] = (
+                float(total["effect"]) / samples / 2
+            )
     return result
 
 
 class _Tap(fx.Interpreter):
     """Keeps a private alias of one argument of some nodes, so its gradient is that one reader's alone."""
 
-    def __init__(self, net: Network, edges: dict[str, int]) -> None:
+    def __init__(self, net: Network, edges: dict[str, int], activations: Collection[str]) -> None:
         super().__init__(net)
-        self.edges = edges
+        self.edges, self.activations = edges, activations
         self.values: dict[fx.Node, Tensor] = {}
+        self.changes: dict[fx.Node, Tensor] = {}  # What a ReLU would add to an activation's output.
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        if n.name in self.activations:
+            self.values[n] = value.requires_grad_()
+            self.changes[n] = self.env[args_of(n)[0]].detach().relu() - value.detach()
+        return value
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> tuple[tuple, dict]:
         args, kwargs = super().fetch_args_kwargs_from_env(n)

@@ -11,6 +11,7 @@ from edgeprune.names import matching
 from edgeprune.network.core import Network
 from edgeprune.network.layers import layer_name, layers_of, widths_of
 from edgeprune.prune import allocation, importance, obs
+from edgeprune.prune.activations import rectified, smooth_activations
 from edgeprune.prune.allocation import Plan
 from edgeprune.prune.blocks import residual_blocks, without_blocks
 from edgeprune.prune.channels import Group, analyse
@@ -18,6 +19,9 @@ from edgeprune.prune.cost import Workload
 from edgeprune.prune.slicing import sliced
 from edgeprune.prune.statistics import Probe, Statistics, gather
 from edgeprune.recover import team
+
+# The estimate for a changed activation leaves out padded borders, where no bias can make up for it.
+ACTIVATION_DOUBT = 2
 
 
 class Student(NamedTuple):
@@ -57,16 +61,18 @@ class Survey:
         probe: Probe,
         criterion: str = "obs",
         seed: int = 0,
+        rectifies: bool = False,
     ) -> None:
-        self.student, self.limits = student, limits
+        self.student, self.limits, self._batches = student, limits, batches
         self.channels = analyse(student.net)
         self.blocks = [
             block for block in residual_blocks(student.net) if not limits.caps.keys() & set(block.layers)
         ]
         self.statistics = Statistics()
         if criterion in importance.NEEDS_DATA and (self.channels.groups or self.blocks):
+            smooth = smooth_activations(student.net, limits.caps) if rectifies else []
             self.statistics = team.together(
-                gather, student.net, self.channels, self.blocks, batches, probe, seed
+                gather, student.net, self.channels, self.blocks, batches, probe, seed, smooth
             )
         evidence = importance.Evidence(
             student.net, self.channels, self.statistics, np.random.default_rng(seed)
@@ -103,7 +109,12 @@ class Survey:
             allocation.allowed_counts(group, self.limits.alignment, self._floor(group)) for group in groups
         ]
         blocks = [(block, self.statistics.blocks[block.sum]) for block in self.blocks]
-        return allocation.descend(Workload(net, self.channels), prices, options, self._scores, blocks)
+        activations = {
+            name: damage * ACTIVATION_DOUBT for name, damage in self.statistics.activations.items()
+        }
+        return allocation.descend(
+            Workload(net, self.channels), prices, options, self._scores, blocks, activations
+        )
 
     def cut(self, plan: Plan, net: Network | None = None, compensate: bool = True) -> Student:
         net, keep = net or self.student.net, np.ones(self.channels.unit_count, bool)
@@ -115,7 +126,10 @@ class Survey:
         kept = dict(self.student.kept)
         for name, units in self.channels.producers.items():
             kept[name] = kept[name].masked_scatter(kept[name], torch.from_numpy(keep[units]))
-        return Student(without_blocks(net, plan.dropped) if plan.dropped else net, kept)
+        net = without_blocks(net, plan.dropped) if plan.dropped else net
+        if plan.rectified:
+            net = rectified(net, plan.rectified, next(iter(self._batches)))
+        return Student(net, kept)
 
     def _floor(self, group: Group) -> int:
         shares = [

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from edgeprune.data import Arrays, Run, Split
-from edgeprune.network.core import Network, args_of, flatten, moved, op_name, shape_of, tensor_of
+from edgeprune.network.core import Network, args_of, flatten, moved, op_name, outputs_of, shape_of, tensor_of
 from edgeprune.network.layers import decodes, groups_of, layers_of
 
 CPU = torch.device("cpu")
@@ -114,8 +114,26 @@ def runner(net: Network) -> Run:
     return run
 
 
-def batch_size_for(net: Network) -> int:
+def batch_size_for(net: Network, budget: int = MAX_BATCH_VALUES, fewest: int = 2) -> int:
     values = sum(
         math.prod(node.meta.get("shape", ())) for node in net.graph.nodes if node.op == "call_function"
     )
-    return max(2, min(64 if best_device().type == "cuda" else 32, MAX_BATCH_VALUES // values))
+    return max(
+        2,
+        min(
+            max(fewest, budget // values),
+            MAX_BATCH_VALUES // values,
+            64 if best_device().type == "cuda" else 32,
+        ),
+    )
+
+
+def answers_everywhere(net: Network) -> bool:
+    """Whether the first output is a map or a list of anchors, so that one sample holds very many targets."""
+    return len(shape := shape_of(outputs_of(net)[0])) > 2 and max(shape[1:]) < math.prod(shape) > 1000
+
+
+def distilling_batch_size(net: Network) -> int:
+    """With many targets in each sample, a CPU's time is better spent on more steps than on larger ones."""
+    small = answers_everywhere(net) and best_device().type == "cpu"
+    return batch_size_for(net, MAX_BATCH_VALUES // 8, 4) if small else batch_size_for(net)

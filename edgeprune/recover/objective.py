@@ -12,7 +12,13 @@ from torch.nn import functional as F
 from edgeprune.data import Batch, Split, Task
 from edgeprune.network.core import Network, outputs_of, shape_of
 from edgeprune.recover import team
-from edgeprune.recover.hardware import autocast, best_device, placed_for_gradients, to_tensors
+from edgeprune.recover.hardware import (
+    answers_everywhere,
+    autocast,
+    best_device,
+    placed_for_gradients,
+    to_tensors,
+)
 from edgeprune.recover.matching import FeatureMatch, with_features
 from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.views import View, Views
@@ -56,7 +62,9 @@ class Objective(nn.Module):
         self.lesson, self.size = lesson, shape_of(outputs_of(net)[0])[2:]
         self.net = placed_for_gradients(with_features(net, lesson.task))
         # Features hold back overfitting, but take room that a small network needs for its outputs.
-        self.feature_weight = min(2.5 * lesson.freedom(net), MAX_FEATURE_WEIGHT)
+        self.feature_weight = min(
+            2.5 * lesson.freedom(net), 1 if answers_everywhere(net) else MAX_FEATURE_WEIGHT
+        )
         self.matches = nn.ModuleList()
         self.teacher = lesson.teacher if lesson.distill_weight else None
         if self.teacher:

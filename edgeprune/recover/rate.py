@@ -7,6 +7,7 @@ from functools import cache
 from torch import Tensor
 
 from edgeprune.network import Network
+from edgeprune.recover.hardware import answers_everywhere
 from edgeprune.recover.objective import Lesson
 from edgeprune.recover.training import Length, fit
 
@@ -43,7 +44,7 @@ def best_rate(
 
 def untried_rate(net: Network, lesson: Lesson) -> float:
     """For fine-tuning that has no time for trials."""
-    return _floored(RATES[1], net, lesson)
+    return _floored(RATES[1] * (2 if answers_everywhere(net) else 1), net, lesson)
 
 
 def _floored(rate: float, net: Network, lesson: Lesson) -> float:

@@ -64,7 +64,9 @@ class Coach:
     def survey(self, student: Student) -> Survey:
         size, probe = self.teacher.batch_size, self.teacher.match.probe
         batches = team.Shared(self.teacher.split.sample(SURVEY_BATCHES * size, self._seed()), size)
-        return Survey(student, self.limits, batches, probe, self.recipe.importance, self._seed())
+        return Survey(
+            student, self.limits, batches, probe, self.recipe.importance, self._seed(), self.recipe.searches
+        )
 
     def factoring(self, net: Network) -> Factoring:
         torch.manual_seed(self._seed())

@@ -11,7 +11,7 @@ from edgeprune.search.latency import LatencyModel
 from edgeprune.search.rounds import Attempt, Cut, Rounds
 
 # For each round, its share of the training that is left.
-LATENCY_ROUNDS, ACCURACY_ROUNDS = (0.2, 1.0), (0.2, 0.35, 1.0)
+LATENCY_ROUNDS, ACCURACY_ROUNDS = (0.2, 1.0), (0.15, 0.2, 0.35, 1.0)
 FIRST_WAY = 0.75  # How much of the way to a latency goal the first of two rounds goes.
 AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it holds when measured again.
 CORRECTIONS = 4
@@ -56,7 +56,7 @@ class Search:
 
     def within_drop(self, allowed: float) -> Attempt | None:
         """The fastest model found that loses at most `allowed` points. None if only the dense one does."""
-        count = 1 + self._affords(CUT_COST) + self._affords(2 * CUT_COST)
+        count = 1 + sum(self._affords(CUT_COST * times) for times in (1, 2, 6))
         shares, attempts = self.rounds.shares or ACCURACY_ROUNDS[-count:], self.rounds.attempts
 
         def cut() -> Cut:

@@ -77,7 +77,7 @@ def test_a_cut_link_costs_no_training(build, tmp_path, monkeypatch):
 
 def test_the_default_goal_gives_no_model_slower_than_quantizing(build):
     report = build(ratio=None, epochs=1)
-    assert len(report.trials) == 3 and report.checks[0].name == "accuracy"
+    assert len(report.trials) == 4 and report.checks[0].name == "accuracy"
     assert report.final.latency.ms <= report.stages[1].latency.ms
 
 

@@ -106,7 +106,7 @@ def interrupted_at(monkeypatch, count, error=KeyboardInterrupt):
     return steps
 
 
-@pytest.mark.parametrize("goal, rounds", [({}, 3), ({"speedup": 1.1}, 2), ({"sparsity": 0.5}, 1)], ids=str)
+@pytest.mark.parametrize("goal, rounds", [({}, 4), ({"speedup": 1.1}, 2), ({"sparsity": 0.5}, 1)], ids=str)
 def test_ctrl_c_in_training_loses_neither_the_goal_nor_the_zeros(build, monkeypatch, goal, rounds):
     monkeypatch.setattr(pruning.Coach, "rate", property(lambda _: 0.01, lambda *_: None), raising=False)
     steps = interrupted_at(monkeypatch, 100)
