@@ -15,7 +15,8 @@ BATCH, FINISHING_SECONDS = 32, 6
 
 
 def dense_model(spec, data, size):
-    """The plain nn.Module that edgeprune starts from, and its data."""
+    """The plain nn.Module that edgeprune starts from, its last layer, and its data."""
+    import nets
     import timm
     import torch
 
@@ -23,12 +24,14 @@ def dense_model(spec, data, size):
     from edgeprune.network.layers import layer_name, layers_of
 
     subject = models.prepare(spec, data, input_size=(size, size))
-    weights = subject.model.state_dict()
-    classes = len(weights[f"{layer_name(layers_of(subject.model)[-1])}.weight"])
-    model = timm.create_model(spec.removeprefix("timm:"), num_classes=classes)
+    weights, head = subject.model.state_dict(), layer_name(layers_of(subject.model)[-1])
+    if spec.startswith("timm:"):
+        model = timm.create_model(spec.removeprefix("timm:"), num_classes=len(weights[f"{head}.weight"]))
+    else:  # A folder that `edgeprune train` made from it.
+        model = nets.resnet20()
     missing = model.load_state_dict(weights, strict=False).missing_keys
     assert all(name.endswith("num_batches_tracked") for name in missing), missing
-    return model.to(memory_format=torch.channels_last), subject.dataset
+    return model.to(memory_format=torch.channels_last), model.get_submodule(head), subject.dataset
 
 
 def main(spec, data, size, working_size, ratio, rate, seconds, out):
@@ -43,7 +46,7 @@ def main(spec, data, size, working_size, ratio, rate, seconds, out):
 
     reuse_freed_memory()
     torch.manual_seed(0)
-    core, dataset = dense_model(spec, data, size)
+    core, head, dataset = dense_model(spec, data, size)
     shrink = torch.nn.Upsample(working_size, mode="bilinear")
     model = core if working_size == size else torch.nn.Sequential(shrink, core)
     random, example = np.random.default_rng(0), torch.zeros(1, 3, size, size)
@@ -66,7 +69,7 @@ def main(spec, data, size, working_size, ratio, rate, seconds, out):
             global_pruning=True,
             isomorphic=True,
             round_to=16,
-            ignored_layers=[core.get_classifier()],
+            ignored_layers=[head],
         )
         for _ in range(10):
             next(stream).backward()

@@ -3,6 +3,8 @@
 Each verb is imported on first use, so that `bench` and `gate` work where torch is not installed.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,14 @@ if TYPE_CHECKING:
     from edgeprune.pipeline.verbs import build, load, train
     from edgeprune.studies.verb import study
     from edgeprune.target import targets
+
+# ONNX Runtime's official builds report on the models that they load, and the hub's client on its caller.
+for _switch in ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
+    os.environ.setdefault(_switch, "1")
+if (
+    "onnxruntime" in sys.modules and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+):  # It has read the switch already.
+    sys.modules["onnxruntime"].disable_telemetry_events()
 
 _HOMES = {
     "device": ["doctor"],

@@ -22,12 +22,13 @@ SUFFIXES = (
 )
 # Pillow goes by content, and hands some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "AVIF", "TIFF", "PPM", "GIF")
+MAX_PIXELS = 128_000_000
 BROKEN = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
 def read_picture(path: str, pixels: Pixels) -> tuple[Image.Image, bool]:
     """The picture, and whether its EXIF orientation turned it."""
-    with Image.open(path, formats=FORMATS) as image:
+    with _opened(path) as image:
         # A JPEG can be decoded at a fraction of its size; at twice what is needed the resize hides that.
         side = int(2 * max(pixels.size) / pixels.crop_fraction)
         image.draft(None, (side, side))
@@ -38,7 +39,7 @@ def read_picture(path: str, pixels: Pixels) -> tuple[Image.Image, bool]:
 
 def read_mask(path: str) -> Image.Image:
     """The class numbers of a grey, palette or one-bit mask."""
-    with Image.open(path, formats=FORMATS) as image:
+    with _opened(path) as image:
         if image.format == "JPEG":
             raise InputError(f"{path} is a JPEG, which blurs class numbers. Save the masks as PNG.")
         values = np.asarray(ImageOps.exif_transpose(image))
@@ -54,10 +55,21 @@ def read_mask(path: str) -> Image.Image:
 def upright_size(path: str) -> tuple[int, int] | None:
     """Height and width, from the header; None for a broken file."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with _opened(path) as image:
             return image.size if _orientation(image) in range(5, 9) else image.size[::-1]
     except BROKEN:
         return None
+
+
+def _opened(path: str) -> Image.Image:
+    """Only the header has been read."""
+    image = Image.open(path, formats=FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise ValueError(
+            f"{image.height}x{image.width} is over the limit of {MAX_PIXELS // 10**6} megapixels"
+        )
+    return image
 
 
 def _orientation(image: Image.Image) -> int | None:

@@ -1,39 +1,89 @@
 """Tables from an .npz file."""
 
+import math
 import re
 import zipfile
 import zlib
+from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
-from edgeprune.data.tables import Columns, Fields, Table
+from edgeprune.data.store import check_room
+from edgeprune.data.tables import Columns, Items, Table, fields
 from edgeprune.data.wording import listing
 from edgeprune.errors import InputError
+
+MAX_HELD_BYTES = 256 << 20  # Larger arrays are copied to the cache's disk a sample at a time.
+_HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
 
 def read_npz(path: Path) -> list[Table]:
     """`x` and `y`; or `x_train`, `y_train` and `x_val`, `y_val` (or `_test`)."""
     try:
-        with np.load(path) as archive:
-            arrays = {name.lower(): archive[name] for name in archive.files}
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        with zipfile.ZipFile(path) as archive:
+            members = {one.filename.lower().removesuffix(".npy"): one for one in archive.infolist()}
+
+            def part(suffix: str) -> dict[str, zipfile.ZipInfo]:
+                found = {
+                    m[1]: one
+                    for name, one in members.items()
+                    if (m := re.fullmatch(rf"(x\d*|y){suffix}", name))
+                }
+                return {name: found[name] for name in sorted(found, key=lambda n: (len(n), n))}
+
+            train, val = part("") or part("_train"), part("_val(?:id)?") or part("_test")
+            if not set(train) - {"y"}:
+                raise InputError(
+                    f"{path} holds {listing(members) or 'nothing'}, but no 'x'. Name the inputs x, the labels y."
+                )
+            return [_table(archive, one) for one in (train, val) if one]
+    except (OSError, ValueError, EOFError, TypeError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{path} is not an .npz of plain arrays. Write it with np.savez(path, x=x, y=y)."
         ) from error
-    if text := [name for name, a in arrays.items() if name[0] == "y" and a.dtype.kind in "SU"]:
-        raise InputError(f"'{text[0]}' in {path} holds text. Replace each class name by its output's number.")
 
-    def part(suffix: str) -> Fields:
-        return {m[1]: a for name, a in arrays.items() if (m := re.fullmatch(rf"(x\d*|y){suffix}", name))}
 
-    train, val = part("") or part("_train"), part("_val(?:id)?") or part("_test")
-    if not set(train) - {"y"}:
-        raise InputError(
-            f"{path} holds {listing(arrays) or 'nothing'}, but no 'x'. Name the inputs x, the labels y."
+def _table(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo]) -> Table:
+    size = sum(member.file_size for member in members.values())
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(archive.open(member)) for name, member in members.items()}
+        headers = {name: _HEADERS[npy.read_magic(file)](file) for name, file in files.items()}
+        if "y" in headers and headers["y"][2].kind in "SU":
+            raise InputError(
+                f"'y' in {archive.filename} holds text. Replace each class name by its output's number."
+            )
+        if any(
+            dtype.hasobject or math.prod(shape) * dtype.itemsize > size
+            for shape, _, dtype in headers.values()
+        ):
+            raise ValueError("pickled, or cut short")
+        counts = {shape[:1] for shape, _, _ in headers.values()}
+        if (
+            size <= MAX_HELD_BYTES
+            or counts == {()}
+            or len(counts) > 1
+            or any(by_column for _, by_column, _ in headers.values())
+        ):
+            return Columns(
+                {
+                    name: npy.read_array(stack.enter_context(archive.open(one)))
+                    for name, one in members.items()
+                }
+            )
+        table = Items(
+            counts.pop()[0], fingerprint=repr([(one.CRC, one.file_size) for one in members.values()])
         )
-    return [
-        Columns({name: one[name] for name in sorted(one, key=lambda n: (len(n), n))})
-        for one in (train, val)
-        if one
-    ]
+        check_room(size)
+        for row in range(table.count):
+            table.add(row, fields({name: _next_row(files[name], *headers[name][::2]) for name in files}))
+    if "y" in files and math.prod(headers["y"][0]) == table.count:
+        with archive.open(members["y"]) as file:
+            table.targets = Columns({"y": npy.read_array(file)}).strata("y")
+    return table
+
+
+def _next_row(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(file.read(math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(shape[1:])

@@ -1,5 +1,6 @@
 """Decoded samples, kept in a nameless file so that each is decoded once and memory stays flat."""
 
+import shutil
 import tempfile
 import threading
 import weakref
@@ -37,10 +38,7 @@ class Store:
                 while record:
                     record = record[self._file.write(record) :]
             except OSError as error:
-                raise InputError(
-                    f"Cannot keep decoded samples in {cache_root()}: {error.strerror}. "
-                    "Free some space, or set EDGEPRUNE_CACHE to a larger disk."
-                ) from error
+                raise _full(str(error.strerror)) from error
             self._offsets[row] = offset
 
     def read(self, row: int, into: Sequence[np.ndarray]) -> None:
@@ -49,3 +47,19 @@ class Store:
             self._file.seek(self._offsets[row])
             for array in into:
                 self._file.readinto(array.data)
+
+
+def free_bytes() -> int:
+    cache_root().mkdir(parents=True, exist_ok=True)
+    return shutil.disk_usage(cache_root()).free
+
+
+def check_room(size_bytes: int) -> None:
+    if size_bytes > free_bytes():
+        raise _full(f"they need {size_bytes / 1e9:.1f} GB")
+
+
+def _full(cause: str) -> InputError:
+    return InputError(
+        f"Cannot keep decoded samples in {cache_root()}: {cause}. Free some space, or set EDGEPRUNE_CACHE to a larger disk."
+    )

@@ -67,13 +67,17 @@ class Columns:
 
 
 class Items:
-    """Samples that the user's code makes. Each is drawn once, so random transforms do not move a score."""
+    """Samples on disk. Each is drawn once, so random transforms do not move a score."""
 
     def __init__(
-        self, count: int = 0, read: Callable[[int], Fields] | None = None, targets: Any = None
+        self,
+        count: int = 0,
+        read: Callable[[int], Fields] | None = None,
+        targets: Any = None,
+        fingerprint: str | None = None,
     ) -> None:
-        self.count, self._read, self._targets = count, read, targets
-        self._store = Store()
+        self.count, self._read, self.targets = count, read, targets
+        self._store, self._fingerprint = Store(), fingerprint
         self._first: Fields = {}
 
     def add(self, row: int, sample: Fields) -> None:
@@ -98,10 +102,11 @@ class Items:
         return {name: columns[name] for name in names or columns}
 
     def strata(self, label: str) -> np.ndarray | None:
-        return self._targets
+        return self.targets
 
-    def digest(self) -> None:
-        """What the user's code will return cannot be known."""
+    def digest(self) -> str | None:
+        """None where the samples come from the user's code, since what that will return cannot be known."""
+        return self._fingerprint
 
 
 Table = Columns | Items

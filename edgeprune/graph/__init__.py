@@ -6,7 +6,8 @@ from edgeprune.graph.layers import count
 from edgeprune.graph.parity import check_parity
 from edgeprune.graph.runner import Arrays, Runner
 from edgeprune.graph.simplifying import simplify
-from edgeprune.graph.storage import load, save
+from edgeprune.graph.storage import save
+from edgeprune.onnx_file import load
 
 __all__ = [
     "Arrays",

@@ -12,8 +12,8 @@ from edgeprune.errors import InputError, StageError
 from edgeprune.graph.opsets import opset_of
 from edgeprune.graph.parity import check_parity
 from edgeprune.graph.runner import Arrays, Runner
-from edgeprune.graph.storage import load
 from edgeprune.graph.tidy import flush_denormals, tidy
+from edgeprune.onnx_file import load
 
 _TIMEOUT_S = 300
 _SCRIPT = """

@@ -23,6 +23,7 @@ from edgeprune.models.exported import load_exported
 from edgeprune.models.functions import blaming, imported
 from edgeprune.models.spec import Named, Spec
 from edgeprune.network.core import inputs_of, shape_of
+from edgeprune.onnx_file import check_size
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _build(spec: Spec, size: tuple[int, int] | None, training: bool, **options: 
     match spec.kind:
         case "module":
             with blaming("The module cannot be copied"):
-                return _from_module(copy.deepcopy(detectors.unwrapped(spec.source)))
+                return _from_module(_copy_of(spec.source))
         case "factory":
             return _from_module(_call_factory(spec.source))
         case "pickle":
@@ -112,7 +113,17 @@ def _finished(model: nn.Module | onnx.ModelProto, shapes: dict[str, Shape], fold
     )
 
 
+def _copy_of(module: nn.Module) -> nn.Module:
+    _check_size(module)
+    return copy.deepcopy(detectors.unwrapped(module))
+
+
+def _check_size(module: nn.Module) -> None:
+    check_size("In float32, the model", sum(4 * weight.numel() for weight in module.parameters()))
+
+
 def _from_module(module: nn.Module) -> Loaded:
+    _check_size(module)
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         module, "_orig_mod"
     ):
@@ -152,4 +163,4 @@ def _call_factory(named: Named) -> nn.Module:
         module = factory if isinstance(factory, nn.Module) else factory()
         if not isinstance(module, nn.Module):
             raise InputError(f"{title} returned a {type(module).__name__}. It must return an nn.Module.")
-        return copy.deepcopy(detectors.unwrapped(module))
+        return _copy_of(module)

@@ -13,14 +13,15 @@ from edgeprune.data.finished import known_sides
 from edgeprune.data.opening import Shape
 from edgeprune.data.wording import first_line
 from edgeprune.errors import InputError
+from edgeprune.onnx_file import load
 
 
 def read(path: Path) -> tuple[onnx.ModelProto, dict[str, Shape]]:
     """The model and the shapes of its inputs."""
+    model = load(path)
     try:
-        model = onnx.load(path, format="protobuf")
         return model, {value.name: known_sides(value.shape) for value in _session(model).get_inputs()}
-    except Exception as error:  # protobuf, onnx and ONNX Runtime share no base class for their errors
+    except Exception as error:  # ONNX Runtime's errors share no other base class
         raise InputError(
             f"{path} is not a valid ONNX model ({first_line(error)}). Export or copy it again."
         ) from error

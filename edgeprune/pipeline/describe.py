@@ -6,8 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from edgeprune.network.core import Network, tensor_of
+from edgeprune.network.core import Network, op_name, tensor_of
 from edgeprune.network.layers import layer_name, layers_of, total_macs, widths_of
+from edgeprune.prune.activations import SMOOTH
 from edgeprune.prune.channels import analyse
 from edgeprune.prune.factoring import FIRST_FACTOR
 from edgeprune.prune.resolution import working_size
@@ -44,6 +45,14 @@ def pruning_notes(recipe: Recipe, dense: Network, pruned: Network) -> list[str]:
     if (size := working_size(pruned)) != working_size(dense):
         notes.append(
             f"The model shrinks its input to {size[0]}x{size[1]} as its first step; --no-resize forbids that."
+        )
+    names = [
+        {node.name for node in net.graph.nodes if op_name(node) in kinds}
+        for net, kinds in ((dense, SMOOTH), (pruned, ["relu"]))
+    ]
+    if swapped := len(names[0] & names[1]):
+        notes.append(
+            f"{swapped} of {len(names[0])} smooth activations were replaced by ReLU, which is quicker."
         )
     if isinstance(recipe.sparsity, float) and recipe.sparsity:
         notes.append("Unstructured zeros make the file compress better. They do not make this target faster.")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from edgeprune import progress
 from edgeprune.data import Split, Task
+from edgeprune.data.store import Store, free_bytes
 from edgeprune.network import Network
 from edgeprune.recover import team
 from edgeprune.recover.hardware import autocast, distilling_batch_size, placed, sample_batches, to_tensors
@@ -18,7 +19,7 @@ from edgeprune.recover.matching import output_match, with_features
 from edgeprune.recover.views import MAX_SHIFT, View, Views
 from edgeprune.tasks.losses import trains_on_labels
 
-MAX_REMEMBERED_BYTES = 3 << 29
+MAX_REMEMBERED_BYTES = 8 << 30  # On disk.
 MIN_AGREEMENT = 0.93
 TRIAL_BATCHES = 6
 
@@ -36,7 +37,7 @@ class Teacher:
         self.batch_size = distilling_batch_size(net)
         self._net = placed(with_features(net, task))
         self.uses_labels = split.labelled and trains_on_labels(task)
-        self._memory: list[Tensor] = []
+        self._memory = Store()
         trial = split.sample(TRIAL_BATCHES * self.batch_size, 0)
         batches = list(sample_batches(trial, self.batch_size))
         answers = [self.answer(inputs) for inputs in batches]
@@ -56,14 +57,18 @@ class Teacher:
         """For these samples of `split`, where `inputs` is how `view` shows them."""
         if not self._memory:
             return self.answer(inputs)
-        parts = [part[indices].to(inputs[0].device).float() for part in self._memory]
+        parts = self._blanks(len(indices))
+        for n, index in enumerate(indices.tolist()):
+            self._memory.read(index, _bytes_of(parts, n))
+        parts = [part.to(inputs[0].device).float() for part in parts]
         count = len(self._example.outputs)
         return Targets(parts[:count], [view.features(part, self._lag) for part in parts[count:]])
 
     def remember(self, seconds: float = math.inf) -> None:
         """Answer for all of `split` now. Under a time limit, `split` shrinks to the samples that were reached."""
-        like = [*self._example.outputs, *self._example.features]
-        fits = MAX_REMEMBERED_BYTES // sum(part[0].nbytes for part in like)
+        fits = min(MAX_REMEMBERED_BYTES, free_bytes() // 4 // team.size()) // sum(
+            part.nbytes for part in self._blanks(1)
+        )
         holds = self.views == Views() or (
             self.task.kind == "classification" and len(self._example.outputs) == 1
         )
@@ -78,19 +83,24 @@ class Teacher:
     def _memorise(self, split: Split, seconds: float) -> None:
         """Each process answers for its part of every batch, and all of them end with the whole."""
         done, deadline = 0, time.monotonic() + seconds
-        like = [*self._example.outputs, *self._example.features]
-        memory = [torch.zeros(len(split), *part.shape[1:], dtype=part.dtype) for part in like]
         with progress.bar("Running the dense model", len(split)) as report:
             while done < len(split):
-                end = min(done + self.batch_size * team.size(), len(split))
-                if len(rows := np.arange(done, end)[team.rank() :: team.size()]):
-                    outputs, features = self.answer(to_tensors(split.batch(rows).inputs))
-                    for stored, part in zip(memory, (*outputs, *features), strict=True):
-                        stored[rows] = part.cpu()
-                report(done := end)
+                parts = self._blanks(count := min(self.batch_size * team.size(), len(split) - done))
+                if len(rows := np.arange(count)[team.rank() :: team.size()]):
+                    outputs, features = self.answer(to_tensors(split.batch(done + rows).inputs))
+                    for blank, part in zip(parts, (*outputs, *features), strict=True):
+                        blank[rows] = part.cpu()
+                parts = list(map(team.total, parts))
+                for n in range(count):
+                    self._memory.write(done + n, _bytes_of(parts, n))
+                report(done := done + count)
                 if team.total(time.monotonic() > deadline):
                     break
-        self.split, self._memory = split.subset(np.arange(done)), [team.total(part[:done]) for part in memory]
+        self.split = split.subset(np.arange(done))
+
+    def _blanks(self, count: int) -> list[Tensor]:
+        like = (*self._example.outputs, *self._example.features)
+        return [torch.zeros(count, *part.shape[1:], dtype=part.dtype) for part in like]
 
     def _mirror_lag(self, inputs: Sequence[Tensor]) -> float:
         """Padded strided layers centre their cells to the left, so mirroring a map misplaces it by up to a cell."""
@@ -122,3 +132,8 @@ class Teacher:
             return bool((seen == wanted)[judged].float().mean() >= MIN_AGREEMENT)
 
         return Views(harmless(View(MAX_SHIFT / 2, -MAX_SHIFT / 2)), harmless(View(mirrored=True)))
+
+
+def _bytes_of(parts: Sequence[Tensor], row: int) -> list[np.ndarray]:
+    """Views, since NumPy has no bf16."""
+    return [part[row].reshape(-1).view(torch.uint8).numpy() for part in parts]

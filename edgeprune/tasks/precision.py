@@ -32,15 +32,17 @@ def mean_average_precision(pictures: Iterable[Picture]) -> tuple[np.ndarray, int
 
 def _by_class(pictures: Sequence[Picture]) -> tuple[np.ndarray, np.ndarray]:
     """The classes that have objects, and the average precision of each in points."""
+    classes = np.unique(np.concatenate([truth[truth[:, 5] == 0, 0] for _, truth in pictures]))
+    return classes, np.array([_average_precision(pictures, kind) for kind in classes])
+
+
+def _average_precision(pictures: Sequence[Picture], kind: float) -> float:
+    """One class at a time, since the evaluator takes a dict for every box."""
     from faster_coco_eval import COCO, COCOeval_faster
 
-    classes = np.unique(np.concatenate([truth[truth[:, 5] == 0, 0] for _, truth in pictures])).astype(int)
-    if not len(classes):
-        return classes, np.empty(0)
-    shared = {
-        "images": [{"id": n} for n in range(len(pictures))],
-        "categories": [{"id": int(n)} for n in classes],
-    }
+    pairs = ((found[found[:, 0] == kind], truth[truth[:, 0] == kind]) for found, truth in pictures)
+    pictures = [pair for pair in pairs if any(map(len, pair))]
+    shared = {"images": [{"id": n} for n in range(len(pictures))], "categories": [{"id": 0}]}
     found, truth = (
         COCO({**shared, "annotations": _annotations([picture[side] for picture in pictures], last)})
         for side, last in enumerate(("score", "iscrowd"))
@@ -50,7 +52,7 @@ def _by_class(pictures: Sequence[Picture]) -> tuple[np.ndarray, np.ndarray]:
     evaluator.params.maxDets = [max(1, *(len(rows) for rows, _ in pictures))]
     evaluator.evaluate()
     evaluator.accumulate()
-    return classes, 100 * evaluator.eval["precision"][:, :, :, 0, 0].mean((0, 1))
+    return 100 * evaluator.eval["precision"].mean()
 
 
 def _annotations(pictures: list[np.ndarray], last: str) -> list[dict]:
@@ -59,11 +61,11 @@ def _annotations(pictures: list[np.ndarray], last: str) -> list[dict]:
         {
             "id": number,
             "image_id": picture,
-            "category_id": int(kind),
+            "category_id": 0,
             "bbox": [left, top, right - left, bottom - top],
             "area": (right - left) * (bottom - top),
             "iscrowd": 0,
             last: value if last == "score" else int(value),
         }
-        for number, (picture, kind, left, top, right, bottom, value) in enumerate(rows, 1)
+        for number, (picture, _, left, top, right, bottom, value) in enumerate(rows, 1)
     ]

@@ -231,7 +231,7 @@ def test_a_model_alone():
         ("builtins:dict", {}, "returned a dict"),
         ("{}/bad.pth", {}, "is a checkpoint"),
         ("{}/bad.pt2", {}, "cannot be read"),
-        ("{}/bad.onnx", {}, "not a valid ONNX model"),
+        ("{}/bad.onnx", {}, "not an ONNX model"),
         ("{}/m.onnx", {"input_size": (9, 9)}, "takes 3x8x8 for each sample, but the data are 3x9x9"),
         ("{}", {}, "holds no saved PyTorch model"),
         ("tests.models.nets:colour_net", {"weights": "missing.pt"}, "no checkpoint file"),

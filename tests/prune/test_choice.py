@@ -8,6 +8,7 @@ from edgeprune.data import Task
 from edgeprune.errors import InputError
 from edgeprune.network.layers import fold_batch_norms, layer_name, layers_of, total_macs, widths_of
 from edgeprune.prune import allocation, cost
+from edgeprune.prune.allocation import Plan
 from edgeprune.prune.channels import Group, analyse
 from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
@@ -193,3 +194,33 @@ def test_two_of_four_keeps_the_larger_inputs_at_each_kernel_position():
         t.unflatten(1, (-1, 4)) for t in (masks["2.0.weight"], net.state_dict()["2.0.weight"].abs())
     )
     assert (mask.sum(2) == 2).all() and (sizes.where(mask, 9).amin(2) >= sizes.where(~mask, 0).amax(2)).all()
+
+
+def test_relu_in_place_of_silu_keeps_the_means_and_is_chosen_where_it_is_free():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 32, 1), nn.SiLU(), nn.Conv2d(32, 32, 1), nn.SiLU(), nn.Conv2d(32, 4, 1)]
+    layers[0].weight.data *= 100  # So far from zero, the two agree.
+    layers[2].weight.data /= 50
+    net = network.capture(nn.Sequential(*layers), (X[:1],))
+    survey = Survey(Student.of(net), Limits(32, {}), [(X,)], probe(net), rectifies=True)
+    first = next(plan for plan in survey.plans(net, PRICES) if plan.rectified)
+    assert first.rectified == ("silu",) and first.kept == (32, 32)
+    both = survey.cut(Plan(first.kept, rectified=("silu", "silu_1"))).net
+    assert "silu.default" not in both.code
+    torch.testing.assert_close(both(X).mean((0, 2, 3)), net(X).mean((0, 2, 3)), atol=0.01, rtol=0)
+
+
+def test_a_transformer_works_on_fewer_tokens_as_timm_resamples_it():
+    import timm
+
+    torch.manual_seed(0)
+    module = timm.models.VisionTransformer(
+        32, 4, embed_dim=16, depth=1, num_heads=2, dynamic_img_size=False
+    ).eval()
+    module.pos_embed.data.normal_()
+    x = torch.randn(2, 3, 32, 32)
+    smaller = resized(network.capture(module, (x,)), (24, 24))
+    module.set_input_size((24, 24))
+    torch.testing.assert_close(
+        smaller(x), module(nn.functional.interpolate(x, 24, mode="bilinear")), atol=1e-4, rtol=0
+    )

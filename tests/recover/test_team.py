@@ -12,7 +12,7 @@ from edgeprune import models, network
 from edgeprune.records import read_report
 
 WORK = """
-import os, sys, torch
+import os, sys, torch, numpy as np
 from edgeprune import models
 from edgeprune.pipeline import launch
 from edgeprune.prune.channels import analyse
@@ -22,7 +22,7 @@ from edgeprune.recover import hardware, optimizer, team
 from edgeprune.recover.objective import Lesson
 from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.training import Length, fit
-from edgeprune.recover.views import Views
+from edgeprune.recover.views import View, Views
 
 hardware.fast_dtype = lambda device: torch.float32
 optimizer.Soap.step = lambda self: [p.data.sub_(0.01 * p.grad) for p in self.param_groups[0]["params"]]
@@ -36,7 +36,8 @@ def lead():
     trained = fit(net, lesson, Length(epochs=2), 0.01, 0)
     found = team.together(gather, net, analyse(net), [], team.Shared(split, 4), teacher.match.probe)
     results = {name: tensor - net.state_dict()[name] for name, tensor in trained.named_parameters()}
-    results |= {name: one.covariance for name, one in found.layers.items()} | {"memory": teacher._memory[0]}
+    results |= {name: one.covariance for name, one in found.layers.items()}
+    results |= {"memory": teacher.targets(np.arange(64), View(), [torch.zeros(1)]).outputs[0]}
     torch.save(results, sys.argv[3])
 
 launch.run(job, subject.dataset, None if launch.helps(job) else lead)
