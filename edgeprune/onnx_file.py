@@ -17,16 +17,17 @@ def check_size(what: object, size_bytes: int) -> None:
         )
 
 
-def load(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """The model in that file, with any weights that are stored beside it."""
+def load(path: str | os.PathLike[str], external: bool = True) -> onnx.ModelProto:
+    """The model in that file and, if `external`, any weights that are stored beside it."""
     path = Path(path)
     if not path.is_file():
         raise InputError(f"There is no file {path}.{similar_file(path)}")
     try:
         check_size(path, path.stat().st_size)
         model = onnx.load(path, format="protobuf", load_external_data=False)
-        check_size(path, path.stat().st_size + _external_bytes(model))
-        onnx.load_external_data_for_model(model, str(path.parent))
+        if external:
+            check_size(path, path.stat().st_size + _external_bytes(model))
+            onnx.load_external_data_for_model(model, str(path.parent))
     except DecodeError as error:
         raise InputError(f"{path} is not an ONNX model, or is cut short. Export or copy it again.") from error
     except (OSError, ValueError, onnx.checker.ValidationError) as error:

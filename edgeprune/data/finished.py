@@ -59,9 +59,9 @@ def _stored_output(model_path: Path) -> tuple[int, ...]:
     """The first output's shape for one sample, with 0 for a free side. Empty for a lone engine."""
     if not (path := model_path.with_suffix(".onnx")).is_file():
         return ()
-    import onnx
+    from edgeprune.onnx_file import load
 
-    sides = onnx.load(path, load_external_data=False).graph.output[0].type.tensor_type.shape.dim
+    sides = load(path, external=False).graph.output[0].type.tensor_type.shape.dim
     return tuple(side.dim_value for side in sides[1:]) or (1,) * len(sides)
 
 

@@ -28,6 +28,10 @@ class Boxes(BaseModel):
     offset_weights: tuple[float, float, float, float] | None = None  # What the offsets are divided by.
     anchors: np.ndarray | None = Field(default=None, exclude=True, repr=False)  # [A, 4] corners, in pixels.
 
+    @property
+    def output_count(self) -> int:
+        return 2 if self.offset_weights else 1
+
 
 class Task(NamedTuple):
     kind: Kind

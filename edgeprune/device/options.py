@@ -39,12 +39,10 @@ def build_options(path: Path, target: Target, batch_size: int) -> Json:
 def read_onnx(path: Path) -> "onnx.ModelProto":
     """The model, which must be whole in its one file if it is to be copied or known by its hash."""
     import onnx
-    from google.protobuf.message import DecodeError
 
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise InputError(f"{path} is not an ONNX file, or is cut short. Export or copy it again.") from error
+    from edgeprune.onnx_file import load
+
+    model = load(path, external=False)
     if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in model.graph.initializer):
         raise InputError(
             f"{path} keeps its weights in another file. Join them with onnx.save(onnx.load(OLD), NEW)."

@@ -31,7 +31,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def adapt(module: Any, size: Size | None, classes: Sequence[str]) -> Detector | None:
     """None for any other model. `module` may be changed. `classes` are the names that its source gave."""
     if hasattr(module, "yaml") and isinstance(getattr(module, "model", None), nn.Sequential):
-        return _yolo(module) if hasattr(module.model[-1], "nc") else None
+        return _yolo(module)
     if hasattr(module, "transform") and hasattr(module, "backbone") and hasattr(module, "eager_outputs"):
         return _torchvision(module, size, classes)
     return None
@@ -43,10 +43,16 @@ def _yolo(module: Any) -> Detector:
     options = getattr(module, "args", {})
     side = (options if isinstance(options, Mapping) else vars(options)).get("imgsz", YOLO_SIZE)
     settings = YOLO_PIXELS | {"size": (side, side) if isinstance(side, int) else (side[0], side[-1])}
-    if type(head).__name__.startswith(("OBB", "RTDETR")):
+    names = getattr(module, "names", ())
+    classes = tuple(map(str, names.values() if isinstance(names, Mapping) else names))
+    classes *= classes != tuple(map(str, range(len(classes))))
+    if not hasattr(head, "nc"):  # A classifier.
         return Detector(
-            module, settings, Preprocess(), ("Its boxes are not decoded, so no mAP is measured.",)
+            module, settings | {"resize": "crop", "interpolation": "bilinear"}, Preprocess(classes=classes)
         )
+    if any(hasattr(head, part) for part in ("nm", "kpt_shape", "ne", "decoder")):
+        # Masks, keypoints, angles or queries: the mAP of plain boxes would not see damage to those.
+        return Detector(module, settings, Preprocess())
     boxes = Boxes(layout="yolo", class_count=head.nc)
     if hasattr(head, "na"):
         boxes = Boxes(layout="yolov5", class_count=head.nc, nms_iou=0.6)
@@ -56,12 +62,8 @@ def _yolo(module: Any) -> Detector:
         notes = (
             "The model gives every anchor's box and scores: taking the best is left to the application.",
         )
-    names = getattr(module, "names", ())
-    classes = tuple(map(str, names.values() if isinstance(names, Mapping) else names))
-    named = len(classes) == head.nc and classes != tuple(map(str, range(head.nc)))
-    return Detector(
-        module, settings, Preprocess(task="detection", classes=classes * named, boxes=boxes), notes
-    )
+    known = Preprocess(task="detection", classes=classes * (len(classes) == head.nc), boxes=boxes)
+    return Detector(module, settings, known, notes)
 
 
 def _every_anchor(predictions: Tensor, *_: Any) -> Tensor:

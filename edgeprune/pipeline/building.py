@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import platform
 import zlib
 from functools import partial
 from pathlib import Path
@@ -168,8 +169,13 @@ class Build:
             seconds = min(budget.MEASURING_SECONDS, self.budget.share(0.02) or math.inf)
             return [stage.model_dump() for stage in self.assessor.stages(self.versions, seconds)]
 
+        machine = (
+            self.recipe.host or platform.node()
+        )  # Two with one kind of processor can differ by a quarter.
         files = (version.path.read_bytes() for version in self.versions.values())
-        stages = self.keeper.facts(MEASURING, make, *files, device_key(self.device), len(self.assessor.val))
+        stages = self.keeper.facts(
+            MEASURING, make, *files, machine, device_key(self.device), len(self.assessor.val)
+        )
         return [Stage(**stage) for stage in stages]
 
     def _gains_nothing(self, stages: list[Stage]) -> bool:
@@ -214,7 +220,7 @@ class Build:
     def _report(self, stages: list[Stage], compressed: quantize.Compressed) -> Report:
         notes = [
             *self.notes,
-            *self.dataset.notes,
+            *self.keeper.data_notes,
             *self.assessor.notes,
             *self.deployer.notes,
             *compressed.notes,

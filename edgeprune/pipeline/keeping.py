@@ -29,6 +29,12 @@ class Keeper:
         self.costs: dict[str, float] = defaultdict(float)  # Seconds by step, in whichever run did the work.
         self.reused: list[str] = []
         self._places: dict[str, Shelf] = {}
+        self._dataset, self._notes = dataset, list[str]()
+
+    @property
+    def data_notes(self) -> list[str]:
+        """Those of the run that read the most: broken files show only when they are decoded."""
+        return max(self._dataset.notes, self._notes, key=lambda notes: sum(map(len, notes)))
 
     def stage(self, step: str, make: Callable[[], Entry], *ingredients: Ingredient) -> Entry:
         shelf = self._places[step] = self.shelf.within(*ingredients)
@@ -38,8 +44,8 @@ class Keeper:
             else:
                 started = time.monotonic()
                 facts, blob = make()
-                shelf.put(step, entry := Entry([facts, time.monotonic() - started], blob))
-        facts, seconds = entry.facts
+                shelf.put(step, entry := Entry([facts, time.monotonic() - started, self.data_notes], blob))
+        facts, seconds, self._notes = entry.facts
         self.costs[step] += seconds
         return Entry(facts, entry.blob)
 

@@ -1,6 +1,7 @@
 """How far a pruned detector's boxes and scores are from the dense one's."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch.nn import functional as F
 
 from edgeprune.data import Boxes
 from edgeprune.tasks.detection import Anchored, decode
+
+if TYPE_CHECKING:
+    from edgeprune.recover.matching import OutputMatch
 
 # An edge that is off by this share of its box costs about as much mAP as one nat in a score.
 BOX_SLACK = 0.08
@@ -19,8 +23,9 @@ class BoxMatch:
 
     classes = False
 
-    def __init__(self, boxes: Boxes, outputs: Sequence[Tensor]) -> None:
-        self.boxes = boxes
+    def __init__(self, boxes: Boxes, outputs: Sequence[Tensor], rest: "OutputMatch | None" = None) -> None:
+        """`rest` compares any further outputs."""
+        self.boxes, self._rest = boxes, rest
         self.objects = max(float(self._decoded(outputs).scores.amax(2).sum(1).mean()), 1)
 
     def loss(self, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> Tensor:
@@ -29,7 +34,9 @@ class BoxMatch:
         scores = p * (p / q).log() + (1 - p) * ((1 - p) / (1 - q)).log()
         errors = _edges(guess, wanted.sizes) - _edges(wanted, wanted.sizes)
         edges = F.huber_loss(errors, torch.zeros_like(errors), reduction="none") * p.amax(2, keepdim=True)
-        return (scores.sum() + edges.sum()) / len(p) / self.objects
+        count = self.boxes.output_count
+        rest = self._rest.loss(ours[count:], theirs[count:]) if self._rest else 0
+        return (scores.sum() + edges.sum()) / len(p) / self.objects + rest
 
     def probe(self, outputs: Sequence[Tensor]) -> Tensor:
         """A random projection of the outputs whose gradient has the loss's curvature as its covariance."""
@@ -39,8 +46,10 @@ class BoxMatch:
             found.scores / (p * (1 - p)).sqrt(),
             _edges(found, found.sizes.detach()) * p.amax(2, keepdim=True).sqrt(),
         )
+        rest = self._rest.probe(outputs[self.boxes.output_count :]) if self._rest else 0
         return (
             torch.stack([(term * torch.randn_like(term)).sum() for term in terms]).sum() / self.objects**0.5
+            + rest
         )
 
     def _decoded(self, outputs: Sequence[Tensor]) -> Anchored:

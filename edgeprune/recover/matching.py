@@ -60,7 +60,10 @@ class OutputMatch:
 
 def output_match(task: Task, outputs: Sequence[Tensor], temperature: float) -> OutputMatch | BoxMatch:
     """`outputs` are some of the dense network's."""
-    return BoxMatch(task.boxes, outputs) if task.boxes else OutputMatch(task, outputs, temperature)
+    if not task.boxes:
+        return OutputMatch(task, outputs, temperature)
+    rest = outputs[task.boxes.output_count :]
+    return BoxMatch(task.boxes, outputs, OutputMatch(Task("unlabelled"), rest, temperature) if rest else None)
 
 
 def _spread(output: Tensor) -> Tensor:

@@ -86,7 +86,10 @@ def joined(dataset: Dataset) -> Iterator[None]:
 def serve() -> Any:
     """What the other processes do. Gives the result that the first ends with."""
     while True:
-        function, arguments = first((None, None))
+        try:
+            function, arguments = first((None, None))
+        except RuntimeError as error:
+            raise DeviceError("The first process has stopped. Its own message says why.") from error
         if function is None:
             return arguments
         function(*arguments)

@@ -26,7 +26,7 @@ def previews(dataset: Dataset, runs: Sequence[Run]) -> list[list[Preview]]:
     """A row for each model. None where the data are not pictures, or the outputs cannot be drawn."""
     if not (runs and dataset.val.images):
         return []
-    inputs, _ = next(dataset.val.sample(COUNT, 0).readable().batches(COUNT))
+    inputs, _ = next(dataset.val.sample(4 * COUNT, 0).readable().batches(COUNT))
     rows = []
     for outputs in (run(inputs) for run in runs):
         samples = ([output[n : n + 1] for output in outputs] for n in range(len(inputs[0])))

@@ -17,8 +17,10 @@ def mean_of(points: np.ndarray) -> Estimate:
     """
     seeds, samples = points.shape
     mean, by_seed, by_sample = float(points.mean()), points.mean(1), points.mean(0)
-    # One more sample, wrong by the full 100 points: arms that never disagreed are not thereby proved equal.
-    square = _spread(by_sample.var(), samples) + (_t(samples) * 100 / samples) ** 2
+    # Where a sample is right or wrong, one more wrong one: arms that never disagreed are not thereby proved equal.
+    square = _spread(by_sample.var(), samples) + (_t(samples) * 100 / samples) ** 2 * bool(
+        (points % 100 == 0).all()
+    )
     if seeds > 1:
         noise = (points - by_seed[:, None] - by_sample).var() / max(samples - 1, 1)
         square += _spread(max(by_seed.var() - noise, 0), seeds)

@@ -18,6 +18,7 @@ from edgeprune.studies.lab import Lab
 from edgeprune.studies.lottery import lottery
 from edgeprune.studies.order import order
 from edgeprune.studies.results import DENSE, Study
+from edgeprune.tasks.losses import trains_on_labels
 
 _ONE_SEED = {
     "order": order,
@@ -62,9 +63,11 @@ def _checked_lab(
 ) -> Lab:
     if not isinstance(subject.model, Network):
         raise InputError("A study prunes, and an ONNX file cannot be pruned. Give --model its PyTorch form.")
-    if design.kind == "lottery" and not subject.dataset.train.labelled:
+    if design.kind == "lottery" and not (
+        subject.dataset.train.labelled and trains_on_labels(subject.dataset.task)
+    ):
         raise InputError(
-            "The lottery study trains from scratch, which needs labels. Give --data that has them."
+            "The lottery study trains from scratch, which needs labels and a loss for them. Give such --data."
         )
     pruning.check_request(recipe, subject.model, device.target)
     for note in (*subject.notes, *device.notes, *subject.dataset.notes):

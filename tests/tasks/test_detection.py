@@ -4,9 +4,10 @@ import torch
 import torchvision
 from torchvision.models import detection
 
-from edgeprune.data import Boxes
+from edgeprune.data import Boxes, Task
 from edgeprune.models.detectors import adapt
 from edgeprune.recover.boxes import BoxMatch
+from edgeprune.recover.matching import output_match
 from edgeprune.tasks.detection import detections
 from edgeprune.tasks.precision import mean_average_precision
 
@@ -90,3 +91,10 @@ def test_the_probe_has_the_curvature_of_the_loss():
     (gradient,) = torch.autograd.grad(match.probe([outputs]), outputs)
     loss = match.loss([outputs.detach() + step], [outputs.detach()])
     assert float((gradient * step).sum((1, 2)).square().mean() / 2) == pytest.approx(float(loss), rel=0.1)
+
+
+def test_a_further_output_is_distilled_too():
+    outputs = [torch.tensor(yolo_output(0)), torch.randn(1, 2, 8, 8, requires_grad=True)]
+    match = output_match(Task("detection", Boxes(layout="yolo", class_count=3)), outputs, 1)
+    assert match.loss(outputs, outputs) == 0 < match.loss([outputs[0], -outputs[1]], outputs)
+    assert torch.autograd.grad(match.probe(outputs), outputs[1])[0].all()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from edgeprune.data.boxes.marks import (
     listed_classes,
     marks,
     or_fault,
+    read_bytes,
     read_lines,
 )
 from edgeprune.data.tree import entries, nothing_in, walk
@@ -22,14 +24,14 @@ from edgeprune.errors import InputError
 from edgeprune.files import read_settings
 
 MAX_CLASSES = 100_000
+_KEYS = [re.compile(rb"\b(%s)['\"]?\s*:" % keys) for keys in (b"train|val", b"names|nc")]
 _LABEL_FOLDERS = ("labels", "Labels", "LABELS")
 
 
 def find_recipe(root: Path) -> Annotations | None:
     found = [Path(entry.path) for entry in entries(root) if entry.name.lower().endswith((".yaml", ".yml"))]
-    recipes = [path for path in found if path.stem.lower() == "data"] or [
-        path for path in found if {"names", "train"} <= _settings(path).keys()
-    ]
+    found = [path for path in found if path.is_file() and all(key.search(read_bytes(path)) for key in _KEYS)]
+    recipes = [path for path in found if path.stem.lower() == "data"] or found
     if len(recipes) > 1:
         raise InputError(f"{root} has both {recipes[0].name} and {recipes[1].name}. Give one as --data.")
     return read_recipe(recipes[0]) if recipes else None
