@@ -170,3 +170,11 @@ def test_a_recipe_with_no_labels_says_where_they_belong(tmp_path):
     shutil.rmtree(as_yolo(tmp_path) / "labels")
     with pytest.raises(InputError, match=r"labels.train.000.txt"):
         find(tmp_path)
+
+
+def test_cocos_numbers_may_be_text(tmp_path):
+    path = as_coco(tmp_path) / "annotations/instances_val2017.json"
+    document = json.loads(path.read_text())
+    document["images"] = [{key: str(value) for key, value in image.items()} for image in document["images"]]
+    path.write_text(json.dumps(document))
+    assert objects_in(detected(tmp_path).val) == expected("val")

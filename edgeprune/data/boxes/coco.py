@@ -44,7 +44,7 @@ def read_files(paths: list[Path], root: Path | None = None) -> Annotations:
     try:
         classes = _classes(documents)
         splits = [_split(path, one, classes, pictures) for path, one in zip(paths, documents, strict=True)]
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{listing(paths)} is not in COCO's format: {error!r}. Export it again.") from error
     return Annotations(splits, classes)
 
@@ -75,28 +75,28 @@ def _document(path: Path) -> Any:
 def _classes(documents: list[Any]) -> tuple[str, ...]:
     """By id. Roboflow adds a parent of all the classes, which has no boxes and is none itself."""
     categories = [
-        one for document in documents for one in sorted(document["categories"], key=lambda c: c["id"])
+        one for document in documents for one in sorted(document["categories"], key=lambda c: float(c["id"]))
     ]
-    used = {one["category_id"] for document in documents for one in document["annotations"]}
-    parents = {one.get("supercategory") for one in categories if one["id"] in used}
-    real = (one for one in categories if one["id"] in used or one["name"] not in parents)
+    used = {str(one["category_id"]) for document in documents for one in document["annotations"]}
+    parents = {one.get("supercategory") for one in categories if str(one["id"]) in used}
+    real = (one for one in categories if str(one["id"]) in used or one["name"] not in parents)
     return tuple(dict.fromkeys(str(one["name"]) for one in real))
 
 
 def _split(
     path: Path, document: Any, classes: tuple[str, ...], pictures: dict[str, list[str]]
 ) -> dict[str, Marks]:
-    names = {one["id"]: str(one["name"]) for one in document["categories"]}
+    names = {str(one["id"]): str(one["name"]) for one in document["categories"]}
     numbers = {key: classes.index(name) for key, name in names.items() if name in classes}
     objects, found, missing = defaultdict(list), {}, []
     for one in document["annotations"]:
-        objects[one["image_id"]].append(one)
+        objects[str(one["image_id"])].append(one)
     for image in document["images"]:
         if (picture := _picture(image["file_name"], path, pictures)) is None:
             missing.append(picture := str(path.parent / image["file_name"]))  # Reported as broken when read.
-        size = (image.get("width", 0), image.get("height", 0))
+        size = (float(image.get("width") or 0), float(image.get("height") or 0))
         found[picture] = or_fault(
-            partial(from_pixels, _rows(objects[image["id"]], numbers), *size, picture), path
+            partial(from_pixels, _rows(objects[str(image["id"])], numbers), *size, picture), path
         )
     if len(missing) == len(found):
         raise InputError(
@@ -105,10 +105,17 @@ def _split(
     return found
 
 
-def _rows(objects: list[Any], numbers: dict[Any, int]) -> Iterator[Row]:
+def _rows(objects: list[Any], numbers: dict[str, int]) -> Iterator[Row]:
     for one in objects:
         left, top, width, height = map(float, one["bbox"])
-        yield numbers[one["category_id"]], left, top, left + width, top + height, bool(one.get("iscrowd"))
+        yield (
+            numbers[str(one["category_id"])],
+            left,
+            top,
+            left + width,
+            top + height,
+            bool(one.get("iscrowd")),
+        )
 
 
 def _picture(name: str, labels: Path, pictures: dict[str, list[str]]) -> str | None:

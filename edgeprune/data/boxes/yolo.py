@@ -30,7 +30,11 @@ _LABEL_FOLDERS = ("labels", "Labels", "LABELS")
 
 def find_recipe(root: Path) -> Annotations | None:
     found = [Path(entry.path) for entry in entries(root) if entry.name.lower().endswith((".yaml", ".yml"))]
-    found = [path for path in found if path.is_file() and all(key.search(read_bytes(path)) for key in _KEYS)]
+    found = [
+        path
+        for path in found
+        if path.is_file() and all(key.search(read_bytes(path).replace(b"\0", b"")) for key in _KEYS)
+    ]
     recipes = [path for path in found if path.stem.lower() == "data"] or found
     if len(recipes) > 1:
         raise InputError(f"{root} has both {recipes[0].name} and {recipes[1].name}. Give one as --data.")
