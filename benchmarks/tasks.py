@@ -49,18 +49,7 @@ def run(task, args):
     quantized = built(out / "int8", *source, "--target", "cpu", "--ratio", 0, "--epochs", 0)
     print(f"  quantized only: {quantized.final.accuracy.value:.2f}")
     for target in ("jetson", "rtx"):
-        other = built(
-            out / target,
-            "--model",
-            out / "cpu",
-            *source[-2:],
-            "--target",
-            target,
-            "--ratio",
-            0,
-            "--epochs",
-            0,
-        )
+        other = built(out / target, *source, "--target", target, "--ratio", 0.25, "--time-budget", "90s")
         engine = (other.folder / "model.engine").exists()
         print(
             f"  for {target}: {other.final.precision}, {other.final.accuracy.value:.2f} simulated, engine: {engine}"

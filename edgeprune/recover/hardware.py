@@ -50,6 +50,12 @@ def placed(net: Network) -> Network:
     net = moved(net, best_device())
     for parameter in net.parameters():
         parameter.data = _laid_out(parameter.data)
+    return net
+
+
+def placed_to_run(net: Network) -> Network:
+    """For its outputs under autocast. It may hold calls that are not ATen's, so it is never the network kept."""
+    net = placed(net)
     for layer in layers_of(net):
         if op_name(layer) == "conv2d" and decodes(layer):
             _keep_exact(net, layer)
@@ -68,7 +74,7 @@ def _keep_exact(net: Network, layer: fx.Node) -> None:
 
 def placed_for_gradients(net: Network) -> Network:
     """oneDNN has no quick bf16 gradient for a strided or wide depthwise kernel: FP32 is up to 17x faster."""
-    net = placed(net)
+    net = placed_to_run(net)
     for node in (
         layers_of(net) if fast_dtype(best_device()) == torch.bfloat16 and best_device().type == "cpu" else ()
     ):
@@ -104,7 +110,7 @@ def _laid_out(tensor: Tensor) -> Tensor:
 
 def runner(net: Network) -> Run:
     """The network as a function of arrays, at training precision."""
-    net = placed(net)
+    net = placed_to_run(net)
 
     @torch.no_grad()
     def run(arrays: Arrays) -> Arrays:

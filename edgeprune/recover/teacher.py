@@ -14,7 +14,13 @@ from edgeprune.data import Split, Task
 from edgeprune.data.store import Store, free_bytes
 from edgeprune.network import Network
 from edgeprune.recover import team
-from edgeprune.recover.hardware import autocast, distilling_batch_size, placed, sample_batches, to_tensors
+from edgeprune.recover.hardware import (
+    autocast,
+    distilling_batch_size,
+    placed_to_run,
+    sample_batches,
+    to_tensors,
+)
 from edgeprune.recover.matching import output_match, with_features
 from edgeprune.recover.views import MAX_SHIFT, View, Views
 from edgeprune.tasks.losses import trains_on_labels
@@ -35,7 +41,7 @@ class Teacher:
     def __init__(self, net: Network, task: Task, split: Split, temperature: float) -> None:
         self.task, self.split = task, split
         self.batch_size = distilling_batch_size(net)
-        self._net = placed(with_features(net, task))
+        self._net = placed_to_run(with_features(net, task))
         self.uses_labels = split.labelled and trains_on_labels(task)
         self._memory = Store()
         trial = split.sample(TRIAL_BATCHES * self.batch_size, 0)

@@ -16,8 +16,8 @@ from edgeprune.search.latency import LatencyModel
 
 SMALLEST_SCALE = 0.4
 MAX_SIZES = 6
-# Training mends most of what a cut breaks, but little of the detail that a smaller picture has lost.
-UNMENDED = 0.2
+# The share of the damage that outlasts training: of a smaller picture, whose detail is gone, and of a cut.
+UNMENDED = (0.5, 0.25)
 FACTORING_GAIN = 1.3  # About where its damage overtakes that of removing more channels.
 
 
@@ -31,7 +31,7 @@ class Candidate(NamedTuple):
 
 class Candidates:
     def __init__(self, coach: Coach, student: Student, latency: LatencyModel, trains: bool) -> None:
-        self._coach, self._latency, self._unmended = coach, latency, UNMENDED if trains else 1
+        self._coach, self._latency, self._unmended = coach, latency, UNMENDED if trains else (1, 1)
         self._survey = coach.survey(student)
         self._nets = [student.net, *_smaller(coach, student.net)]
         self._path = cache(lambda size: list(self._survey.plans(self._nets[size], self._prices)))
@@ -41,7 +41,7 @@ class Candidates:
         """The least harmed candidate within that share of the latency, else the fastest there is."""
         best = self._at_size(sizes_from, share)
         for size in range(sizes_from + 1, len(self._nets)):
-            if best.share <= share and self._uncut(size) >= best.harm:
+            if best.share <= share and self._unmended[0] * self._uncut(size) >= best.harm:
                 break  # The smaller picture alone does more harm.
             best = min(best, self._at_size(size, share), key=partial(_merit, share))
         return best
@@ -93,7 +93,9 @@ class Candidates:
         return Candidate(student, plan.latency_ms / whole_ms, self._harm(student.net, size), size, again)
 
     def _harm(self, net: Network, size: int) -> float:
-        return self._uncut(size) + self._unmended * (self._coach.distance(net) - self._uncut(size))
+        return float(
+            np.dot(self._unmended, (self._uncut(size), self._coach.distance(net) - self._uncut(size)))
+        )
 
 
 def _merit(share: float, candidate: Candidate) -> tuple[float, float]:

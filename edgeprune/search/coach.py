@@ -18,7 +18,7 @@ from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.survey import Limits, Student, Survey
 from edgeprune.recipe import Recipe
 from edgeprune.recover import team
-from edgeprune.recover.hardware import autocast, placed, runner, sample_batches
+from edgeprune.recover.hardware import autocast, placed_to_run, runner, sample_batches
 from edgeprune.recover.matching import with_features
 from edgeprune.recover.objective import Lesson
 from edgeprune.recover.rate import best_rate, untried_rate
@@ -134,7 +134,7 @@ class Coach:
     @torch.no_grad()
     def distance(self, net: Network) -> float:
         """The distillation loss of the outputs: quicker and less noisy than a score."""
-        net, losses = placed(with_features(net, self.task)), []
+        net, losses = placed_to_run(with_features(net, self.task)), []
         for inputs, wanted in self._probes:
             with autocast():
                 losses.append(self.teacher.match.loss(net(*inputs)[0], wanted))

@@ -81,7 +81,7 @@ class Search:
         last = self.rounds.attempts[-1]
         (student, now_ms), lost = self._standing(last), last.drop.points
         # Longer training still wins some back, and each further cut costs more than the last.
-        hope = self.schedule.trains * (0.1 * rounds_left) * max(lost, allowed / 2)
+        hope = self.schedule.trains * 0.1 * (rounds_left + 1) * max(lost, allowed / 2)
         stiffness = (allowed if self.coach.task.metric else 2) + max(lost, allowed)
         step = math.exp(
             (_slack(last.drop, allowed) + hope) / (stiffness or 1) * (1 if rounds_left > 1 else 0.7)

@@ -10,9 +10,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import edgeprune
-from edgeprune import models
+from edgeprune import models, network
 from edgeprune.network import capture
 from edgeprune.prune.resolution import resized
+from edgeprune.prune.survey import Student
+from edgeprune.recover.refit import refit
 from tests.data.scenes import YoloDouble, as_coco, as_voc, as_yolo
 from tests.nets import Net, conv, stripes
 from tests.tasks.test_detection import small_retinanet
@@ -142,3 +144,11 @@ def test_a_segmenter_works_at_a_lower_resolution_behind_the_same_shapes():
         module.c(skip + F.interpolate(module.b(skip), (10, 14))), (36, 48), mode="bilinear"
     )
     torch.testing.assert_close(smaller(x), wanted)
+
+
+def test_a_refitted_detector_can_be_saved(tmp_path):
+    subject = models.prepare(YoloDouble(), as_yolo(tmp_path / "set"))
+    net, split = subject.model, subject.dataset.train
+    network.save(refit(net, net, Student.of(net).kept, split), tmp_path)
+    x = torch.tensor(split.batch([1]).inputs[0])
+    torch.testing.assert_close(network.load(tmp_path)(x), net(x), atol=0.2, rtol=0.02)
