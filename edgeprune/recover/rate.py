@@ -12,7 +12,7 @@ from edgeprune.recover.objective import Lesson
 from edgeprune.recover.training import Length, fit
 
 RATES = (0.0013, 0.004, 0.012, 0.036, 0.1)
-TRIAL_STEPS = 24
+TRIAL_STEPS, FEWEST_TRIAL_STEPS = 24, 4
 TRIAL_SHARE = 0.04  # The most of the time for each trial.
 UNDERFIT_RATE = 0.025
 LONG_RUN = 0.8  # A long training does best a little below the rate that wins a short one.
@@ -27,7 +27,8 @@ def best_rate(
     masks: Mapping[str, Tensor] | None = None,
 ) -> float:
     """Climbs from the middle rate towards the one whose trial ends with the least `loss`."""
-    trial = Length(length.seconds * TRIAL_SHARE, TRIAL_STEPS / lesson.steps_per_epoch)
+    steps = max(FEWEST_TRIAL_STEPS, min(TRIAL_STEPS, length.epochs * lesson.steps_per_epoch / 4))
+    trial = Length(length.seconds * TRIAL_SHARE, steps / lesson.steps_per_epoch)
 
     @cache
     def result(index: int) -> float:

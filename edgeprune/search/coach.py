@@ -118,7 +118,7 @@ class Coach:
             affordable = TRIALS_COST * probing_seconds < min(
                 (self._whole or length).seconds / 4, 0.8 * length.seconds
             )
-            trials = (Length(), self.distance, self._seed(), masks)
+            trials = (Length(epochs=(self._whole or length).epochs), self.distance, self._seed(), masks)
             self.rate = (
                 best_rate(student.net, lesson, *trials) if affordable else untried_rate(student.net, lesson)
             )

@@ -17,7 +17,8 @@ AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it hold
 CORRECTIONS = 4
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
 CUT_COST = 10  # An optional step must leave the time of this many surveys.
-MARGIN = 1.0  # Standard errors kept in hand.
+# Standard errors kept in hand. A cut aims for more than a model needs, so that noise seldom wastes its training.
+AIMED_MARGIN, NEEDED_MARGIN = 1.3, 0.7
 # The first cut deepens in strides, while its expected loss is within reach of the goal.
 STRIDE, FIRST_CUT_REACH, FIRST_CUT_SHARE = 1.25, 1.5, 0.06
 MAX_STEP, MIN_STEP = 1.7, 1.04
@@ -56,7 +57,7 @@ class Search:
 
     def within_drop(self, allowed: float) -> Attempt | None:
         """The fastest model found that loses at most `allowed` points. None if only the dense one does."""
-        count = 1 + sum(self._affords(CUT_COST * times) for times in (1, 2, 6))
+        count = 1 + sum(self._affords(CUT_COST * times) for times in (1, 2, 15))
         shares, attempts = self.rounds.shares or ACCURACY_ROUNDS[-count:], self.rounds.attempts
 
         def cut() -> Cut:
@@ -73,7 +74,9 @@ class Search:
 
     def _safest(self, allowed: float) -> Attempt | None:
         """The fastest attempt that kept the goal with its margin."""
-        safe = [one for one in reversed(self.rounds.attempts) if _slack(one.drop, allowed) >= 0]
+        safe = [
+            one for one in reversed(self.rounds.attempts) if _slack(one.drop, allowed, NEEDED_MARGIN) >= 0
+        ]
         return min(safe, key=lambda attempt: attempt.latency_ms or 0, default=None)
 
     def _next_cut(self, allowed: float, rounds_left: int) -> tuple[Student, float | None]:
@@ -84,7 +87,9 @@ class Search:
         hope = self.schedule.trains * 0.1 * (rounds_left + 1) * max(lost, allowed / 2)
         stiffness = (allowed if self.coach.task.metric else 2) + max(lost, allowed)
         step = math.exp(
-            (_slack(last.drop, allowed) + hope) / (stiffness or 1) * (1 if rounds_left > 1 else 0.7)
+            (_slack(last.drop, allowed, AIMED_MARGIN) + hope)
+            / (stiffness or 1)
+            * (1 if rounds_left > 1 else 0.7)
         )
         goal_ms = now_ms / min(step, MAX_STEP)
         if step < 1 / MIN_STEP:  # Too far to train back: cut the last safe model by less.
@@ -155,5 +160,5 @@ class Search:
         return self.latency.predict(student.net)
 
 
-def _slack(drop: Drop, allowed: float) -> float:
-    return allowed - drop.points - min(MARGIN * drop.error, allowed / 2)
+def _slack(drop: Drop, allowed: float, margin: float) -> float:
+    return allowed - drop.points - margin * min(drop.error, allowed / 2)
