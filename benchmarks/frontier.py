@@ -17,7 +17,7 @@ from common import accuracy, build, ort_int8, side_by_side
 
 from edgeprune import data
 
-OURS = ["--max-drop 2", "--ratio 0.25"]
+OURS = ["--max-drop 2", "--max-drop 2 --seed 1", "--max-drop 2 --seed 2 --no-resize"]
 PEER = ["160:0.1:2e-3", "160:0.25:4e-3", "128:0.1:2e-3"]
 
 

@@ -9,6 +9,7 @@ import torch
 
 import edgeprune
 from edgeprune.data import Preprocess
+from edgeprune.data.preprocess import read_preprocess
 from edgeprune.harness import BenchResult
 from edgeprune.recipe import load_recipe
 from edgeprune.records import read_report
@@ -50,3 +51,10 @@ def test_a_recipe_means_what_it_meant():
         (360, 480),
         {"stem": 0.1},
     )
+
+
+def test_a_detectors_preprocessing_loses_nothing():
+    folder = STORED.with_name("2")
+    known = read_preprocess(folder)
+    assert holds(known.model_dump(mode="json"), json.loads((folder / "preprocess.json").read_text()))
+    assert known.boxes.anchors.tolist() == [[0, 0, 32, 32], [16, 16, 80, 48]]

@@ -15,7 +15,7 @@ from edgeprune.recover.training import Length
 from edgeprune.search.schedule import Schedule
 
 SCORING_SHARE = 0.15  # For the baseline's pass over the held-out split.
-QUANTIZING_SHARE = 0.08  # For each model.
+QUANTIZING_SHARE, QUANTIZING_SECONDS = 0.08, 20
 MEASURING_SECONDS = 3.0
 # Quantization-aware training: its share beside pruning, its time where there is no budget, and its most.
 ROUNDED_SHARE, ROUNDED_SECONDS, ROUNDED_EPOCHS = 0.08, 60, 10
@@ -31,6 +31,12 @@ class Budget:
 
     def share(self, share: float) -> float | None:
         return self.seconds and self.seconds * share
+
+    def quantizing(self) -> float | None:
+        """For each model. Too little, and a hard one stays in float, which costs more than training could win."""
+        return self.seconds and max(
+            self.seconds * QUANTIZING_SHARE, min(self.seconds / 4, QUANTIZING_SECONDS)
+        )
 
     def schedule(self, hard_to_quantize: bool) -> Schedule:
         """Pruning gets all but what the later stages will need."""

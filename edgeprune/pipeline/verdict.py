@@ -24,7 +24,8 @@ def checks(recipe: Recipe, stages: list[Stage]) -> list[Check]:
     measured = final.latency.basis == "measured"
     speedup, ms = quantized.latency.ms / final.latency.ms, final.latency.ms
     if recipe.speedup is not None:
-        reached = f"{speedup:.2f}x the unpruned speed, with {recipe.speedup:g}x asked"
+        unlike = f" (in {quantized.precision.upper()})" if quantized.precision != final.precision else ""
+        reached = f"{speedup:.2f}x the unpruned speed{unlike}, with {recipe.speedup:g}x asked"
         found.append(
             _speed_check(
                 speedup >= recipe.speedup, measured, reached, f"--speedup {math.floor(speedup * 98) / 100:g}"

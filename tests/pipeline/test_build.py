@@ -11,7 +11,7 @@ from torch import nn
 
 import edgeprune
 from edgeprune import cache, graph
-from edgeprune.pipeline import building
+from edgeprune.pipeline import stages
 from edgeprune.records import read_report
 from tests.device.sshd import HOST, serving
 from tests.nets import Net, classifier, conv, stripes
@@ -65,12 +65,12 @@ def test_jetson_out_of_reach_says_so_and_leaves_a_bundle(build):
 
 def test_a_cut_link_costs_no_training(build, tmp_path, monkeypatch):
     with serving(tmp_path / "board", monkeypatch) as server:
-        forget = building.forget_rounds
-        monkeypatch.setattr(building, "forget_rounds", lambda *args: (forget(*args), server.cut()))
+        forget = stages.forget_rounds
+        monkeypatch.setattr(stages, "forget_rounds", lambda *args: (forget(*args), server.cut()))
         with pytest.raises(edgeprune.DeviceError):
             build(host=HOST)
-        monkeypatch.setattr(building, "forget_rounds", forget)
-        monkeypatch.setattr(building.pruning, "prune", None)
+        monkeypatch.setattr(stages, "forget_rounds", forget)
+        monkeypatch.setattr(stages.pruning, "prune", None)
         report = build(host=HOST)
     assert report.final.latency.basis == "measured" and report.final.macs < report.baseline.macs / 3
 

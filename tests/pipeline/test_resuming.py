@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -167,3 +168,14 @@ def test_a_damaged_entry_is_a_miss_and_old_ones_make_room(tmp_path, monkeypatch)
     for name, size in (("a", 0), ("c", 500)):
         os.truncate(shelf._path(name), size)
         assert shelf.get(name) is None
+
+
+def test_writers_of_one_entry_never_leave_a_reader_a_mixture(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEPRUNE_CACHE", str(tmp_path))
+
+    def write_and_read(number):
+        Shelf("key").put("name", Entry(number, bytes([number]) * 100_000))
+        return Shelf("key").get("name")
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(blob == bytes([facts]) * 100_000 for facts, blob in pool.map(write_and_read, range(100)))
