@@ -70,11 +70,12 @@ def command(
     """Prune, fine-tune, quantize and measure a model for a target."""
     options = dict(locals())
     from edgeprune import progress
+    from edgeprune.pipeline import launch
     from edgeprune.pipeline.verbs import build
 
     with progress.showing():
         report = build(**options)
-    if not shared.is_quiet(distributed):
+    if not launch.helps(report.recipe["distributed"]):
         finish(report)
 
 

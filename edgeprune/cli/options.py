@@ -1,14 +1,8 @@
 """The options that several commands share. Values are checked by the recipe, so that files and options agree."""
 
-import os
 from typing import Annotated, Any
 
 from typer import Option
-
-
-def is_quiet(distributed: bool | None) -> bool:
-    """Under torchrun only the first process speaks, and gives the verdict."""
-    return distributed is not False and os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ
 
 
 def option(kind: str, help: str, default: str | bool = False) -> Any:

@@ -30,11 +30,12 @@ def command(
     options = dict(locals())
     from edgeprune import progress
     from edgeprune.cli.tables import print_lines
+    from edgeprune.pipeline import launch
     from edgeprune.pipeline.verbs import train
 
     with progress.showing():
         score = train(**options)
-    if not shared.is_quiet(distributed):
+    if not launch.helps(distributed is not False):
         print_lines(
             [f"{score.value:.1f} {score.metric} on {score.count} held-out samples. The model is in {out}."]
         )

@@ -62,12 +62,12 @@ def is_dense(node: fx.Node) -> bool:
     return is_layer(node) and groups_of(node) == 1 and op_name(node) not in TRANSPOSED_CONVS
 
 
-def decodes(layer: fx.Node) -> bool:
-    """Whether the layer takes an expectation over a softmax, as a detector does to get its boxes."""
+def decoded_softmax(layer: fx.Node) -> fx.Node | None:
+    """The softmax that the layer takes an expectation over, as a detector does to get its boxes."""
     source = args_of(layer)[0]
     while op_name(source) in ("transpose", "permute", "reshape"):
         source = args_of(source)[0]
-    return op_name(source) == "softmax"
+    return source if op_name(source) == "softmax" else None
 
 
 def is_shared(net: Network, node: fx.Node) -> bool:

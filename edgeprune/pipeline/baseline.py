@@ -14,7 +14,7 @@ from edgeprune.errors import InputError
 from edgeprune.network import Network
 from edgeprune.network.store import described, deserialized, serialized
 from edgeprune.pipeline.clock import Clock
-from edgeprune.pipeline.keeping import Keeper, model_key, settings_key
+from edgeprune.pipeline.keeping import model_key, settings_key, shelf_for
 from edgeprune.recipe import Training
 from edgeprune.recover.hardware import batch_size_for, reuse_freed_memory, runner, sample_batches
 from edgeprune.recover.objective import Lesson
@@ -54,7 +54,7 @@ def train_baseline(job: Training, subject: models.Subject, folder: Path, clock: 
         )
 
     if min(left()) > 0:
-        shelf = Keeper(dataset, clock).shelf.within(model_key(net), settings_key(job))
+        shelf = shelf_for(dataset).within(model_key(net), settings_key(job))
         settling = dataset.train.sample(SETTLING_BATCHES * lesson.batch_size, job.seed)
         net = _settled(_trained(net, lesson, left, job.seed, shelf), settling, lesson)
     network.save(net, folder / "model")

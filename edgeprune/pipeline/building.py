@@ -66,7 +66,9 @@ class Build:
         return report
 
     def previews(self) -> list[list[Preview]]:
-        paths = (self.out.staged / name for name in ("baseline.onnx", "model.onnx") if self.recipe.previews)
+        if not (self.recipe.previews and self.dataset.val.images):
+            return []
+        paths = (self.out.staged / name for name in ("baseline.onnx", "model.onnx"))
         return previews(self.dataset, [graph.Runner(graph.load(path)) for path in paths])
 
     def _choose_budget(self, prunes: bool) -> None:

@@ -21,11 +21,15 @@ from edgeprune.records import Trial
 _NOT_SETTINGS = {*describe.SOURCES, "weights", "out", "target", "host", "previews", "distributed"}
 
 
+def shelf_for(dataset: Dataset) -> Shelf:
+    """What the user's own loader or functions will return cannot be known, so with those nothing is kept."""
+    fingerprint = None if dataset.metric or dataset.loss else dataset.fingerprint
+    return Shelf(fingerprint).within(repr(describe.versions()))
+
+
 class Keeper:
     def __init__(self, dataset: Dataset, clock: Clock) -> None:
-        """What the user's own loader or functions will return cannot be known, so with those nothing is kept."""
-        fingerprint = None if dataset.metric or dataset.loss else dataset.fingerprint
-        self.shelf, self._clock = Shelf(fingerprint).within(repr(describe.versions())), clock
+        self.shelf, self._clock = shelf_for(dataset), clock
         self.costs: dict[str, float] = defaultdict(float)  # Seconds by step, in whichever run did the work.
         self.reused: list[str] = []
         self._places: dict[str, Shelf] = {}

@@ -10,18 +10,18 @@ from edgeprune.recipe import Job
 Result = TypeVar("Result")
 
 
-def in_team(job: Job) -> bool:
-    return job.distributed and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+def in_team(distributed: bool) -> bool:
+    return distributed and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
-def helps(job: Job) -> bool:
-    """Whether another process leads. This one then writes nothing and touches no device."""
-    return in_team(job) and os.environ["RANK"] != "0"
+def helps(distributed: bool) -> bool:
+    """Whether another process leads. This one then writes nothing, gives no verdict and touches no device."""
+    return in_team(distributed) and os.environ["RANK"] != "0"
 
 
 def run(job: Job, dataset: Dataset, lead: Callable[[], Result] | None) -> Result:
     """Every process gets what `lead` returns in the first."""
-    if lead and not in_team(job):
+    if lead and not in_team(job.distributed):
         return lead()
     from edgeprune.recover import team
 

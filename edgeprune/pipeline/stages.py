@@ -1,6 +1,5 @@
 """The costly stages of a build, each with the ingredients that its result is kept by."""
 
-import dataclasses
 import math
 import platform
 from functools import partial
@@ -14,11 +13,10 @@ from edgeprune.network import Network
 from edgeprune.pipeline import budget, describe, pruning
 from edgeprune.pipeline.assessor import Assessor, Version
 from edgeprune.pipeline.clock import Clock
-from edgeprune.pipeline.deployer import Deployer
+from edgeprune.pipeline.deployer import NO_TRAINING, Deployer
 from edgeprune.pipeline.keeping import Keeper, Pruned, device_key, model_key, settings_key
 from edgeprune.recipe import Recipe
 from edgeprune.records import Stage, StageName
-from edgeprune.recover.training import Length
 from edgeprune.search.rounds import forget_rounds
 
 PRUNING, MEASURING = "prune and fine-tune", "measure"
@@ -65,7 +63,7 @@ class Stages:
         """Only the model that will be deployed is worth training with its rounding."""
 
         def make() -> Entry:
-            length = self.budget.rounded_training() if last else Length(0)
+            length = self.budget.rounded_training() if last else NO_TRAINING
             result = self.deployer.compress(plain, self.budget.quantizing(), length)
             return Entry({**vars(result), "model": None}, result.model.SerializeToString())
 
@@ -76,7 +74,7 @@ class Stages:
         facts, blob = self.keeper.stage(
             "quantize", make, model_key(plain), device_key(self.device), settings, self.budget.seconds
         )
-        compressed = dataclasses.replace(quantize.Compressed(**facts), model=onnx.ModelProto.FromString(blob))
+        compressed = quantize.Compressed(**facts | {"model": onnx.ModelProto.FromString(blob)})
         self.score(name, self.deployer.save(compressed.model), compressed.precision, plain)
         return compressed
 

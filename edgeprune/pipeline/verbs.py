@@ -32,7 +32,7 @@ def build(recipe: Keys = None, **options: Any) -> Report:
     clock = Clock()
     asked = load_recipe(recipe, options)
     target = load_target(asked.target)
-    if launch.helps(asked):
+    if launch.helps(asked.distributed):
         return launch.run(asked, prepare(asked).dataset, None)
     with (
         output_folder(asked.out, "build", (asked.model, asked.weights, asked.data)) as out,
@@ -61,7 +61,7 @@ def train(**options: Any) -> Score:
     asked = validated(
         Training, {key: value for key, value in options.items() if value is not None}, "Options"
     )
-    if launch.helps(asked):
+    if launch.helps(asked.distributed):
         return launch.run(asked, prepare(asked, new_head=True).dataset, None)
     with output_folder(asked.out, "training", (asked.model, asked.weights, asked.data)) as out:
         subject = prepare(asked, new_head=True)

@@ -13,7 +13,7 @@ from edgeprune.network.core import Network, annotate, args_of, clone, op_name, t
 from edgeprune.network.layers import (
     bias_of,
     channel_axis,
-    decodes,
+    decoded_softmax,
     is_layer,
     is_shared,
     layer_name,
@@ -53,7 +53,7 @@ class _Means(fx.Interpreter):
         super().__init__(placed(net))
         self._wanted, self.found = wanted, dict[str, Tensor]()
         layers = filter(is_layer, net.graph.nodes)
-        self._names = {node.name for node in layers if not (decodes(node) or is_shared(net, node))}
+        self._names = {node.name for node in layers if not (decoded_softmax(node) or is_shared(net, node))}
         with autocast():
             self.run(*inputs)
 

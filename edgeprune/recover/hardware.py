@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from edgeprune.data import Arrays, Run, Split
 from edgeprune.network.core import Network, args_of, flatten, moved, op_name, outputs_of, shape_of, tensor_of
-from edgeprune.network.layers import decodes, groups_of, layers_of
+from edgeprune.network.layers import decoded_softmax, groups_of, layers_of
 
 CPU = torch.device("cpu")
 MAX_BATCH_VALUES = 1 << 28  # Activations in one training batch.
@@ -57,17 +57,14 @@ def placed_to_run(net: Network) -> Network:
     """For its outputs under autocast. It may hold calls that are not ATen's, so it is never the network kept."""
     net = placed(net)
     for layer in layers_of(net):
-        if op_name(layer) == "conv2d" and decodes(layer):
-            _keep_exact(net, layer)
+        if op_name(layer) == "conv2d" and (softmax := decoded_softmax(layer)):
+            _keep_exact(net, layer, softmax)
     net.recompile()
     return net
 
 
-def _keep_exact(net: Network, layer: fx.Node) -> None:
+def _keep_exact(net: Network, layer: fx.Node, softmax: fx.Node) -> None:
     """In 16 bits a decoded box is off by a share of a pixel that shows in the mAP. Its weights only count bins."""
-    softmax = args_of(layer)[0]
-    while op_name(softmax) != "softmax":
-        softmax = args_of(softmax)[0]
     softmax.args, layer.target = (*softmax.args[:2], torch.float32), conv2d
     tensor_of(net, layer.args[1]).requires_grad_(False)
 

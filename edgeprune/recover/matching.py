@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from edgeprune.data import Task
 from edgeprune.network.core import Network, args_of, clone, op_name, outputs_of, shape_of
-from edgeprune.network.layers import channel_axis, decodes, is_layer
+from edgeprune.network.layers import channel_axis, decoded_softmax, is_layer
 from edgeprune.recover.boxes import BoxMatch
 
 _LARGE_SIDE = 192
@@ -83,7 +83,7 @@ def with_features(net: Network, task: Task) -> Network:
     for layer in last_layers(net):
         feature, axis = _before_pooling(args_of(layer)[0]), channel_axis(layer)
         if task.boxes:
-            features += [] if decodes(layer) else _neck(layer)
+            features += [] if decoded_softmax(layer) else _neck(layer)
             continue
         if feature is args_of(layer)[0] and len(shape_of(feature)) + axis != 1:
             with net.graph.inserting_before(output):

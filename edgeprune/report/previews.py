@@ -23,9 +23,7 @@ class Preview(NamedTuple):
 
 
 def previews(dataset: Dataset, runs: Sequence[Run]) -> list[list[Preview]]:
-    """A row for each model. None where the data are not pictures, or the outputs cannot be drawn."""
-    if not (runs and dataset.val.images):
-        return []
+    """A row for each model, of data that are pictures. None where the outputs cannot be drawn."""
     inputs, _ = next(dataset.val.sample(4 * COUNT, 0).readable().batches(COUNT))
     rows = []
     for outputs in (run(inputs) for run in runs):

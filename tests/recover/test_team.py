@@ -40,7 +40,7 @@ def lead():
     results |= {"memory": teacher.targets(np.arange(64), View(), [torch.zeros(1)]).outputs[0]}
     torch.save(results, sys.argv[3])
 
-launch.run(job, subject.dataset, None if launch.helps(job) else lead)
+launch.run(job, subject.dataset, None if launch.helps(job.distributed) else lead)
 """
 
 

@@ -27,11 +27,11 @@ Files = dict[str, Path]  # Each picture's XML.
 
 
 def find(root: Path, folders: list[Path]) -> Annotations | None:
-    pairs = [(folder, *_paired(folder)) for folder in folders]
-    splits = [files for _, files, _ in pairs if files]
+    pairs = list(map(_paired, folders))
+    splits = [files for files, _ in pairs if files]
     if not splits:
         return None
-    lonely = [path for *_, paths in pairs for path in paths]
+    lonely = [path for _, paths in pairs for path in paths]
     notes = [f"Left out {len(lonely)} pictures that have no XML file: {listing(lonely)}."] if lonely else []
     if len(splits) == 1:
         splits = _by_lists(folders[0].parent, splits[0])
@@ -58,9 +58,8 @@ def _paired(folder: Path) -> tuple[Files, list[str]]:
         if entry.name.lower().endswith(".xml")
     }
     paths = list(walk(folder)) if files else []
-    return {p: files[_stem(p)] for p in paths if _stem(p) in files}, [
-        p for p in paths if _stem(p) not in files
-    ]
+    paired = {path: xml for path in paths if (xml := files.get(_stem(path)))}
+    return paired, [path for path in paths if path not in paired]
 
 
 def _stem(path: str) -> str:

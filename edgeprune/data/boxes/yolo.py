@@ -1,6 +1,5 @@
 """YOLO's labels: a text file for each picture, and usually a data.yaml that names the splits and classes."""
 
-import math
 import os
 import re
 from functools import partial
@@ -141,13 +140,13 @@ def _annotated(splits: list[list[str]], classes: tuple[str, ...], keypoints: boo
 
 
 def _marks(path: Path, count: int, keypoints: bool) -> Marks:
-    lines = dict.fromkeys(path.read_text(encoding="utf-8-sig").splitlines())  # Tools repeat rows.
+    lines = dict.fromkeys(read_bytes(path).decode("utf-8-sig").splitlines())  # Tools repeat rows.
     return marks(_row(line, count, keypoints) for line in lines if line.strip())
 
 
 def _row(line: str, count: int, keypoints: bool) -> Row:
     number, *values = map(float, line.split())
-    if not (math.isfinite(number) and number.is_integer() and 0 <= number < count):
+    if not (number.is_integer() and 0 <= number < count):
         raise ValueError(f"class {number:g} is not one of 0 to {count - 1}")
     if len(values) >= 6 and len(values) % 2 == 0 and not keypoints:  # An outline.
         return number, min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]), 0
