@@ -12,6 +12,7 @@ from edgeprune.prune.activations import SMOOTH
 from edgeprune.prune.channels import analyse
 from edgeprune.prune.factoring import FIRST_FACTOR
 from edgeprune.prune.resolution import working_size
+from edgeprune.prune.stems import patch_of, site_of
 from edgeprune.recipe import Recipe
 from edgeprune.records import Layer, Trial
 from edgeprune.search.rounds import Attempt
@@ -42,10 +43,15 @@ def layers(dense: Network, pruned: Network) -> list[Layer]:
 
 def pruning_notes(recipe: Recipe, dense: Network, pruned: Network) -> list[str]:
     notes = []
-    if (size := working_size(pruned)) != working_size(dense):
+    size = working_size(pruned)
+    if (patch := patch_of(pruned)) and (site := site_of(dense)):
+        size = tuple(side // patch * site.stride for side in size)
         notes.append(
-            f"The model shrinks its input to {size[0]}x{size[1]} as its first step; --no-resize forbids that."
+            f"Three thin layers, which read patches of {patch}x{patch} pixels, replace "
+            f"{', '.join(site.layers)}. --exclude with one of those names forbids that."
         )
+    if size != working_size(dense):
+        notes.append(f"Inside, the model works at {size[0]}x{size[1]}; --no-resize forbids that.")
     names = [
         {node.name for node in net.graph.nodes if op_name(node) in kinds}
         for net, kinds in ((dense, SMOOTH), (pruned, ["relu"]))

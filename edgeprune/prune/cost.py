@@ -5,7 +5,7 @@ so they take in its fusion and conversions.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,19 +19,22 @@ from edgeprune.prune.channels import Channels
 
 # Nanoseconds for each unit of work in INT8: on one x86 core with VNNI, and on a small Orin.
 _TYPICAL_NS = {
-    "macs": (0.004, 0.00025),
-    "stem macs": (0.01, 0.001),  # Few input channels cannot fill the vector units.
-    "depthwise macs": (0.04, 0.005),
-    "attention macs": (0.02, 0.001),
-    "reads": (0.03, 0.003),
-    "writes": (0.15, 0.02),
+    "macs": (0.0016, 0.00025),
+    "stem macs": (0.005, 0.001),  # Few input channels cannot fill the vector units.
+    "depthwise macs": (0.01, 0.005),
+    "attention macs": (0.01, 0.001),
+    "reads": (0.012, 0.003),
+    "taps": (0.64, 0.001),  # A CPU looks up each position of the kernel, however few channels it has.
+    "writes": (0.044, 0.02),
     "weights": (0.02, 0.02),
-    "elements": (0.15, 0.03),
+    "elements": (0.08, 0.03),
     "activations": (0.28, 0.005),  # Smooth ones. A CPU leaves 8 bits for them; TensorRT fuses them.
+    "resampling": (0.6, 0.03),
     "calls": (2000.0, 8000.0),
 }
 KINDS = list(_TYPICAL_NS)
 _FREE = {"relu", "relu6", "hardtanh", "batch_norm", "dropout", "reshape", "flatten", "unsqueeze", "getitem"}
+_RESAMPLINGS = ("upsample_bilinear2d", "upsample_bicubic2d")
 _TIMING_NOISE, _PRICE_SPREAD = 0.03, 0.7  # In natural logs.
 
 
@@ -52,12 +55,14 @@ def fitted_prices(
     return typical * np.exp(least_squares(misfit, np.zeros(len(KINDS))).x)
 
 
-def layer_ms(prices: np.ndarray, positions: float, fan_in: Any, outputs: Any) -> Any:
+def layer_ms(prices: np.ndarray, positions: float, taps: int, inputs: Any, outputs: Any) -> Any:
     """A dense layer that is in no network yet. The widths may be arrays."""
+    fan_in = taps * inputs
     work = {
         "macs": positions * fan_in * outputs,
         "weights": fan_in * outputs,
         "reads": positions * fan_in,
+        "taps": positions * taps * (taps > 1),
         "writes": positions * outputs,
         "calls": 1,
     }
@@ -67,8 +72,10 @@ def layer_ms(prices: np.ndarray, positions: float, fan_in: Any, outputs: Any) ->
 class Workload:
     """A network's work as a function of how many units each group keeps."""
 
-    def __init__(self, net: Network, channels: Channels) -> None:
-        terms = [(node.name, *term) for node in net.graph.nodes for term in _terms(node)]
+    def __init__(self, net: Network, channels: Channels, free: Collection[str] = ()) -> None:
+        terms = [
+            (node.name, *term) for node in net.graph.nodes if node.name not in free for term in _terms(node)
+        ]
         self.nodes = np.array([term[0] for term in terms])
         self.kinds = np.array([KINDS.index(term[1]) for term in terms])
         self.amounts = np.array([term[2] for term in terms], float)
@@ -106,7 +113,11 @@ def _terms(node: fx.Node) -> Iterator[tuple]:
         kind = "macs" if fan_in >= 8 else "depthwise macs" if loses_whole_groups(node) else "stem macs"
         yield kind, macs_of(node), *sides
         yield "weights", math.prod(shape_of(weight)), *sides
-        yield "reads", macs_of(node) / shape_of(node)[channel_axis(node)], source
+        positions, taps = outputs / shape_of(node)[channel_axis(node)], math.prod(shape_of(weight)[2:])
+        if kind == "macs":
+            yield "reads", positions * taps * fan_in, source
+        if kind != "stem macs" and taps > 1:
+            yield "taps", positions * taps
         yield "writes", outputs, node
     elif op_name(node) in SMOOTH:
         yield "activations", outputs, node
@@ -117,4 +128,5 @@ def _terms(node: fx.Node) -> Iterator[tuple]:
     else:
         sized = [source for source in node.all_input_nodes if "shape" in source.meta]
         largest = max([node, *sized], key=lambda tensor: math.prod(shape_of(tensor)))
-        yield "elements", math.prod(shape_of(largest)), largest
+        kind = "resampling" if op_name(node) in _RESAMPLINGS else "elements"
+        yield kind, math.prod(shape_of(largest)), largest

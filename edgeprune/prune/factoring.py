@@ -86,10 +86,10 @@ class Factoring:
         (inputs, outputs), (rows, columns), stride = widths_of(node), _kernel(node), _geometry(node)[0][1]
         places = macs_of(node) / (inputs * outputs * rows * columns)
         ranks = np.arange(max(alignment, 16), len(damages), max(alignment, 16))
-        split = layer_ms(prices, places * stride, inputs * rows, ranks) + layer_ms(
-            prices, places, ranks * columns, outputs
+        split = layer_ms(prices, places * stride, rows, inputs, ranks) + layer_ms(
+            prices, places, columns, ranks, outputs
         )
-        saved = layer_ms(prices, places, inputs * rows * columns, outputs) - split
+        saved = layer_ms(prices, places, rows * columns, inputs, outputs) - split
         return np.vstack(
             [np.zeros(3), np.column_stack([ranks, np.cumsum(damages[::-1])[::-1][ranks], saved])]
         )

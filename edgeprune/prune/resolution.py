@@ -32,9 +32,12 @@ _UPSAMPLINGS = tuple(
 )
 
 
+def working_picture(net: Network) -> fx.Node:
+    return next((node for node in net.graph.nodes if node.name == _RESIZE), inputs_of(net)[0])
+
+
 def working_size(net: Network) -> tuple[int, ...]:
-    resize = next((node for node in net.graph.nodes if node.name == _RESIZE), inputs_of(net)[0])
-    return shape_of(resize)[2:]
+    return shape_of(working_picture(net))[2:]
 
 
 def resized(net: Network, size: tuple[int, ...]) -> Network | None:

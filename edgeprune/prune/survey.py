@@ -1,6 +1,6 @@
 """One step of pruning: look at a network once, then cut it in any of the ways that are open."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from edgeprune.prune.allocation import Plan
 from edgeprune.prune.blocks import residual_blocks, without_blocks
 from edgeprune.prune.channels import Group, analyse
 from edgeprune.prune.cost import Workload
-from edgeprune.prune.slicing import sliced
+from edgeprune.prune.slicing import Keep, sliced
 from edgeprune.prune.statistics import Probe, Statistics, gather
 from edgeprune.recover import team
 
@@ -102,8 +102,8 @@ class Survey:
                 break
         return Plan(counts)
 
-    def plans(self, net: Network, prices: np.ndarray) -> Iterator[Plan]:
-        """Ever faster plans for `net`, which is the surveyed network at any working resolution."""
+    def plans(self, net: Network, prices: np.ndarray, free: Collection[str] = ()) -> Iterator[Plan]:
+        """Ever faster plans for `net`, the surveyed network at any working resolution. `free` nodes cost nothing."""
         groups = self.channels.groups
         options = [
             allocation.allowed_counts(group, self.limits.alignment, self._floor(group)) for group in groups
@@ -113,13 +113,11 @@ class Survey:
             name: damage * ACTIVATION_DOUBT for name, damage in self.statistics.activations.items()
         }
         return allocation.descend(
-            Workload(net, self.channels), prices, options, self._scores, blocks, activations
+            Workload(net, self.channels, free), prices, options, self._scores, blocks, activations
         )
 
     def cut(self, plan: Plan, net: Network | None = None, compensate: bool = True) -> Student:
-        net, keep = net or self.student.net, np.ones(self.channels.unit_count, bool)
-        for order, count in zip(self._orders, plan.kept, strict=True):
-            keep[order[: len(order) - count]] = False
+        net, keep = net or self.student.net, self._keep(plan)
         if compensate:
             net = obs.compensated(net, self.channels, self.statistics, keep)
         net = sliced(net, self.channels, keep)
@@ -130,6 +128,17 @@ class Survey:
         if plan.rectified:
             net = rectified(net, plan.rectified, next(iter(self._batches)))
         return Student(net, kept)
+
+    def channels_kept(self, plan: Plan, node: str) -> Tensor | slice:
+        """Which of that node's channels the plan leaves."""
+        axis = self.channels.tensors.get(node)
+        return torch.from_numpy(self._keep(plan)[axis.units]) if axis else slice(None)
+
+    def _keep(self, plan: Plan) -> Keep:
+        keep = np.ones(self.channels.unit_count, bool)
+        for order, count in zip(self._orders, plan.kept, strict=True):
+            keep[order[: len(order) - count]] = False
+        return keep
 
     def _floor(self, group: Group) -> int:
         shares = [

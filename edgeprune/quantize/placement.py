@@ -18,6 +18,7 @@ _INTEGER = ("Add", "Concat", "LeakyRelu", "Mul", "Sigmoid", *_POOLS)
 
 # Converting the input of a product with this few weights takes longer than the product.
 _SMALL_MATRIX = 256
+_FLOAT_PATCH_OUTPUTS = 16
 
 
 @dataclass
@@ -68,7 +69,14 @@ def _decodes(layer: ir.Node) -> bool:
 def _gains_on_cpu(layer: ir.Node) -> bool:
     if layer.op_type == "MatMul":
         return math.prod(dims(operand(layer, 1))) > _SMALL_MATRIX
-    return has_plain_bias(layer)
+    return has_plain_bias(layer) and not _only_gathers(layer)
+
+
+def _only_gathers(layer: ir.Node) -> bool:
+    """Whether it reads the picture so cheaply that converting and transposing the picture would take longer."""
+    weight, strides = dims(operand(layer, 1)), list(attribute(layer, "strides", ()))
+    patches = layer.op_type == "Conv" and weight[2:] == strides and math.prod(strides) >= weight[0]
+    return patches and weight[0] <= _FLOAT_PATCH_OUTPUTS and operand(layer, 0).is_graph_input()
 
 
 def _gains_on_tensorrt(layer: ir.Node) -> bool:

@@ -12,6 +12,7 @@ from edgeprune.network.layers import channel_axis, decoded_softmax, is_layer
 from edgeprune.recover.boxes import BoxMatch
 
 _LARGE_SIDE = 192
+FEATURE_AXES = 192
 _SHAPE_OPS = ("reshape", "flatten", "dropout")
 
 
@@ -132,6 +133,19 @@ def _pools_globally(node: fx.Node) -> bool:
     if op_name(node) == "mean":
         return len(node.args) > 1 and sorted(axis % 4 for axis in args_of(node)[1] or ()) == [2, 3]
     return op_name(node) in ("adaptive_avg_pool2d", "avg_pool2d") and shape_of(node)[2:] == (1, 1)
+
+
+def leading_axes(features: Sequence[Tensor], scores: Tensor) -> Tensor | None:
+    """The principal axes of wide features, as columns. The rest is detail that a smaller network is better without.
+
+    None if the features are narrow for the number of classes, or too few to tell.
+    """
+    count = max(FEATURE_AXES, 2 * scores.shape[1] if scores.ndim == 2 else 0)
+    width, rows = features[0].shape[1], sum(part.numel() // part.shape[1] for part in features)
+    if width < 2 * count or rows < 8 * count:
+        return None
+    sample = torch.cat([_rows(part).flatten(0, 1)[:: 1 + rows // (64 * count)] for part in features]).float()
+    return torch.pca_lowrank(sample, count, niter=3)[2].contiguous()
 
 
 class FeatureMatch(nn.Module):

@@ -24,7 +24,7 @@ from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.views import View, Views
 from edgeprune.tasks.losses import label_loss
 
-MAX_FEATURE_WEIGHT = 40.0
+FEATURE_WEIGHT, MAX_FEATURE_WEIGHT = 8, 100.0
 FIT_BATCHES, MAX_FIT_VALUES = 8, 1 << 24
 
 
@@ -63,7 +63,7 @@ class Objective(nn.Module):
         self.net = placed_for_gradients(with_features(net, lesson.task))
         # Features hold back overfitting, but take room that a small network needs for its outputs.
         self.feature_weight = min(
-            2.5 * lesson.freedom(net), 1 if answers_everywhere(net) else MAX_FEATURE_WEIGHT
+            FEATURE_WEIGHT * lesson.freedom(net), 1 if answers_everywhere(net) else MAX_FEATURE_WEIGHT
         )
         self.matches = nn.ModuleList()
         self.teacher = lesson.teacher if lesson.distill_weight else None

@@ -21,7 +21,7 @@ from edgeprune.recover.hardware import (
     sample_batches,
     to_tensors,
 )
-from edgeprune.recover.matching import output_match, with_features
+from edgeprune.recover.matching import leading_axes, output_match, with_features
 from edgeprune.recover.views import MAX_SHIFT, View, Views
 from edgeprune.tasks.losses import trains_on_labels
 
@@ -46,9 +46,13 @@ class Teacher:
         self._memory = Store()
         trial = split.sample(TRIAL_BATCHES * self.batch_size, 0)
         batches = list(sample_batches(trial, self.batch_size))
+        self._axes: dict[int, Tensor] = {}  # By feature.
         answers = [self.answer(inputs) for inputs in batches]
-        self._example = answers[0]
         outputs = [torch.cat(parts) for parts in zip(*(answer.outputs for answer in answers), strict=True)]
+        for index, parts in enumerate(zip(*(answer.features for answer in answers), strict=True)):
+            if (axes := leading_axes(parts, outputs[0])) is not None:
+                self._axes[index] = team.first(axes)
+        self._example = self.answer(batches[0])
         self.match = output_match(task, outputs, temperature)
         self.views = self._harmless_views(batches, outputs[0])
         self._lag = self._mirror_lag(batches[0]) if self.views.mirror else 0
@@ -57,6 +61,8 @@ class Teacher:
     def answer(self, inputs: Sequence[Tensor]) -> Targets:
         with autocast():
             outputs, features = self._net(*inputs)
+            for index, axes in self._axes.items():
+                features[index] = (features[index].movedim(1, -1) @ axes).movedim(-1, 1)
         return Targets([output.float() for output in outputs], features)
 
     def targets(self, indices: np.ndarray, view: View, inputs: Sequence[Tensor]) -> Targets:

@@ -1,66 +1,94 @@
-"""The best cut of a surveyed network for a given latency, over widths, blocks and working resolutions."""
+"""The best cut of a surveyed network for a given latency, over widths, blocks, stems and working resolutions."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, cached_property, partial
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from edgeprune.network import Network
 from edgeprune.prune.allocation import Plan, allowed_counts
-from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.survey import Student
 from edgeprune.search.coach import Coach
+from edgeprune.search.fronts import Front, fronts_of
 from edgeprune.search.latency import LatencyModel
 
-SMALLEST_SCALE = 0.4
-MAX_SIZES = 6
-# The share of the damage that outlasts training: of a smaller picture, whose detail is gone, and of a cut.
-UNMENDED = (0.5, 0.25)
+# The share of the damage that outlasts training: of a smaller picture, whose detail is gone, of a fitted stem, and
+# at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
+UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.5, 0.1, 0.25, 0.01
 FACTORING_GAIN = 1.3  # About where its damage overtakes that of removing more channels.
+
+
+class Option(NamedTuple):
+    """A cut that has not been made."""
+
+    front: Front
+    plan: Plan
+    share: float  # Its predicted latency over the surveyed network's.
 
 
 class Candidate(NamedTuple):
     student: Student
-    share: float  # Its predicted latency over the surveyed network's.
+    share: float
     harm: float  # The distillation loss to expect once it has recovered.
-    size: int  # Which of the working sizes it has.
+    front: Front
     again: Callable[[float], "Candidate"]  # The same kind of candidate, at another share.
 
 
 class Candidates:
-    def __init__(self, coach: Coach, student: Student, latency: LatencyModel, trains: bool) -> None:
-        self._coach, self._latency, self._unmended = coach, latency, UNMENDED if trains else (1, 1)
-        self._survey = coach.survey(student)
-        self._nets = [student.net, *_smaller(coach, student.net)]
-        self._path = cache(lambda size: list(self._survey.plans(self._nets[size], self._prices)))
-        self._uncut = cache(lambda size: coach.distance(self._nets[size]))
+    def __init__(
+        self, coach: Coach, student: Student, latency: LatencyModel, trains: bool, grafts: bool
+    ) -> None:
+        self._coach, self._latency, self._trains = coach, latency, trains
+        self._survey, self._net = coach.survey(student), student.net
+        self._series = fronts_of(coach, student.net, grafts)
+        self._options = cache(self._all_options)
+        self._compounding = (
+            1.0  # The damage of the last best cut, over the sum of its parts' that was predicted.
+        )
 
-    def best(self, share: float, sizes_from: int = 0) -> Candidate:
-        """The least harmed candidate within that share of the latency, else the fastest there is."""
-        best = self._at_size(sizes_from, share)
-        for size in range(sizes_from + 1, len(self._nets)):
-            if best.share <= share and self._unmended[0] * self._uncut(size) >= best.harm:
-                break  # The smaller picture alone does more harm.
-            best = min(best, self._at_size(size, share), key=partial(_merit, share))
+    def best(self, share: float) -> Candidate:
+        """The least harmed candidate within that share of the latency, else the fastest there is.
+
+        Predictions run low for deep cuts, so each cut that they leave a chance is made and tried.
+        """
+        best: Candidate | None = None
+        for series in reversed(self._series):
+            for front in series:
+                if best and best.share <= share and self._least_harm(front) >= best.harm:
+                    break
+                option = self._within(front, share)
+                hoped = max(option.share, share), self._expected_harm(option, 1)
+                if best is None or hoped < _merit(share, best):
+                    best = min(filter(None, (best, self._made(option))), key=partial(_merit, share))
+        assert best
+        predicted = self._unmended_cut * self._within(best.front, share).plan.damage
+        self._compounding = max((best.harm - self._least_harm(best.front)) / (predicted or math.inf), 1)
         return best
+
+    def share_at(self, harm: float) -> float:
+        """The least share of the latency that is expected to cost no more than that."""
+        fronts = (takewhile(lambda front: self._least_harm(front) <= harm, series) for series in self._series)
+        options = (option for front in chain(*fronts) for option in self._options(front))
+        return min(
+            (one.share for one in options if self._expected_harm(one, self._compounding) <= harm), default=1
+        )
 
     def factored(self, rival: Candidate, share: float) -> Candidate:
         """`rival`, or if it does less harm a milder cut with low-rank layers. Only timing shows what they save."""
         if not self._latency.measures:
             return rival
-        milder = self._at_size(rival.size, share * FACTORING_GAIN)
-        factoring, whole_ms = self._coach.factoring(milder.student.net), self._path(0)[0].latency_ms
+        front = rival.front
+        milder = self._at(front, share * FACTORING_GAIN)
+        factoring = self._coach.factoring(milder.student.net)
 
         def at(share: float) -> Candidate:
-            net = factoring.saving(
-                (milder.share - share) * whole_ms, self._prices, self._coach.limits.alignment
-            )
-            reached = self._latency.predict(net, self._prices) / whole_ms
-            return Candidate(
-                milder.student.grown_to(net), reached, self._harm(net, rival.size), rival.size, at
-            )
+            wanted_ms = (milder.share - share) * self._whole_ms
+            net = factoring.saving(wanted_ms, self._prices, self._coach.limits.alignment)
+            reached = self._latency.predict(net, self._prices) / self._whole_ms
+            return Candidate(milder.student.grown_to(net), reached, self._harm(net, front), front, at)
 
         return min(rival, at(share), key=partial(_merit, share * 1.02))
 
@@ -76,8 +104,8 @@ class Candidates:
             plan = Plan(
                 tuple(int(counts[int(cut * len(counts))]) for counts, cut in zip(options, cuts, strict=True))
             )
-            net = self._nets[min(index, len(self._nets) - 1)]
-            nets.append(self._survey.cut(plan, net, compensate=False).net)
+            series = self._series[index % len(self._series)]
+            nets.append(self._cut(series[min(index // len(self._series), len(series) - 1)], plan, False).net)
         return nets
 
     @cached_property
@@ -85,31 +113,56 @@ class Candidates:
         """As they stand at first use, so that all shares are in one currency."""
         return self._latency.prices
 
-    def _at_size(self, size: int, share: float) -> Candidate:
-        path, whole_ms = self._path(size), self._path(0)[0].latency_ms
-        plan = next((plan for plan in path if plan.latency_ms <= share * whole_ms), path[-1])
-        student = self._survey.cut(plan, self._nets[size])
-        again = partial(self._at_size, size)
-        return Candidate(student, plan.latency_ms / whole_ms, self._harm(student.net, size), size, again)
+    @cached_property
+    def _unmended_cut(self) -> float:
+        freedom = self._coach.lesson().freedom(self._coach.dense)
+        return min(UNMENDED_PER_FREEDOM * freedom, UNMENDED_CUT) if self._trains else 1
 
-    def _harm(self, net: Network, size: int) -> float:
-        return float(
-            np.dot(self._unmended, (self._uncut(size), self._coach.distance(net) - self._uncut(size)))
+    @cached_property
+    def _whole_ms(self) -> float:
+        return self._latency.predict(self._net, self._prices)
+
+    def _least_harm(self, front: Front) -> float:
+        """Before any channel goes."""
+        blur = max(front.loss - self._series[0][0].loss, 0)
+        return (UNMENDED_BLUR if self._trains else 1) * blur + UNMENDED_STEM * (
+            front.graft.damage if front.graft else 0
+        )
+
+    def _expected_harm(self, option: Option, compounding: float) -> float:
+        return self._least_harm(option.front) + self._unmended_cut * compounding * option.plan.damage
+
+    def _harm(self, net: Network, front: Front) -> float:
+        uncut = front.loss + (front.graft.damage if front.graft else 0)
+        return self._least_harm(front) + self._unmended_cut * (self._coach.distance(net) - uncut)
+
+    def _all_options(self, front: Front) -> list[Option]:
+        plans = list(
+            self._survey.plans(front.net, self._prices, front.graft.site.nodes if front.graft else ())
+        )
+        stem_ms = self._latency.predict(front.finished(front.net), self._prices) - plans[0].latency_ms
+        return [Option(front, plan, (plan.latency_ms + stem_ms) / self._whole_ms) for plan in plans]
+
+    def _within(self, front: Front, share: float) -> Option:
+        options = self._options(front)
+        return next((option for option in options if option.share <= share), options[-1])
+
+    def _at(self, front: Front, share: float) -> Candidate:
+        return self._made(self._within(front, share))
+
+    def _made(self, option: Option) -> Candidate:
+        student = self._cut(option.front, option.plan)
+        harm = self._harm(student.net, option.front)
+        return Candidate(student, option.share, harm, option.front, partial(self._at, option.front))
+
+    def _cut(self, front: Front, plan: Plan, compensate: bool = True) -> Student:
+        student = self._survey.cut(plan, front.net, compensate)
+        if front.graft is None:
+            return student
+        return student.grown_to(
+            front.finished(student.net, self._survey.channels_kept(plan, front.graft.site.end))
         )
 
 
 def _merit(share: float, candidate: Candidate) -> tuple[float, float]:
     return max(candidate.share, share), candidate.harm
-
-
-def _smaller(coach: Coach, net: Network) -> Iterator[Network]:
-    """The network at ever lower working resolutions, in steps of about a tenth."""
-    full, now = working_size(coach.dense), working_size(net)
-    if not (coach.recipe.resize and coach.teacher.split.images and len(full) == 2 and min(full) >= 16):
-        return
-    step = 2 ** int(math.log2(min(full) / 8))
-    for side in range((min(now) - 1) // step * step, int(min(full) * SMALLEST_SCALE), -step)[:MAX_SIZES]:
-        size = tuple(round(length * side / min(full) / step) * step for length in full)
-        if (smaller := resized(net, size)) is None:
-            return
-        yield smaller

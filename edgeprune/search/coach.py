@@ -13,6 +13,7 @@ from torch import Tensor
 from edgeprune import tasks
 from edgeprune.data import Dataset
 from edgeprune.network import Network
+from edgeprune.prune import stems
 from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.survey import Limits, Student, Survey
@@ -30,7 +31,9 @@ from edgeprune.recover.training import Keep, Length, Masks, fit
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
-FORGOTTEN = 0.6  # The share of what was memorised that is taken to be free to lose.
+FORGOTTEN_UNTRAINED = (
+    0.6  # Of what was memorised, the share that a cut alone can lose. Training can lose it all.
+)
 LATER_ROUNDS = 0.8  # Of the last round's learning rate.
 
 
@@ -71,6 +74,10 @@ class Coach:
     def factoring(self, net: Network) -> Factoring:
         torch.manual_seed(self._seed())
         return Factoring(net, self._batches(PROBE_BATCHES), self.teacher.match.probe, self.limits.caps)
+
+    def stem(self, net: Network, site: stems.Site) -> stems.Stem:
+        torch.manual_seed(self._seed())
+        return stems.fitted_stem(net, site, self._batches(SURVEY_BATCHES))
 
     def repair(self, student: Student, seconds: float = math.inf) -> Student:
         if self.recipe.repair == "bn":
@@ -145,7 +152,8 @@ class Coach:
         losses = self.dense_score.soft - self._score(net).soft
         points, error = float(losses.mean()), float(losses.std()) / math.sqrt(len(losses))
         if min(self.memorised, points) > 0:
-            points -= FORGOTTEN * self.memorised * (1 - math.exp(-points / self.memorised))
+            forgotten = 1 if self._whole and min(self._whole) > 0 else FORGOTTEN_UNTRAINED
+            points -= forgotten * self.memorised * (1 - math.exp(-points / self.memorised))
         # One more sample of the wrong class is always possible, however well a few samples agree.
         return Drop(
             points, math.hypot(error, 100 / len(losses) * self.dense_score.metric.startswith("top-1"))

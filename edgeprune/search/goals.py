@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from edgeprune.prune.survey import Student
 from edgeprune.search.candidates import Candidate, Candidates
-from edgeprune.search.coach import Drop
+from edgeprune.search.forecast import MIN_STEP, holds, next_aim
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.rounds import Attempt, Cut, Rounds
 
@@ -17,18 +17,16 @@ AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it hold
 CORRECTIONS = 4
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
 CUT_COST = 10  # An optional step must leave the time of this many surveys.
-# Standard errors kept in hand. A cut aims for more than a model needs, so that noise seldom wastes its training.
-AIMED_MARGIN, NEEDED_MARGIN = 1.3, 0.7
-# The first cut deepens in strides, while its expected loss is within reach of the goal.
-STRIDE, FIRST_CUT_REACH, FIRST_CUT_SHARE = 1.25, 1.5, 0.06
-MAX_STEP, MIN_STEP = 1.7, 1.04
+# The first cut goes as deep as its expected loss is within reach of the goal. The shares are of the latency.
+FIRST_CUT_REACH, DEEPEST_SHARE, MILDEST_SHARE = 1.5, 0.4, 0.8
 
 
 class Search:
     def __init__(self, rounds: Rounds, latency: LatencyModel) -> None:
         self.rounds, self.coach, self.schedule, self.latency = rounds, rounds.coach, rounds.schedule, latency
+        self._means = self.schedule.trains, self.schedule.trains and latency.measures
         started = time.monotonic()
-        self._dense = Candidates(self.coach, Student.of(self.coach.dense), latency, self.schedule.trains)
+        self._dense = Candidates(self.coach, Student.of(self.coach.dense), latency, *self._means)
         self._survey_seconds = time.monotonic() - started
         self.coach.prepare(self.schedule.left())
         if latency.measures:
@@ -57,14 +55,11 @@ class Search:
 
     def within_drop(self, allowed: float) -> Attempt | None:
         """The fastest model found that loses at most `allowed` points. None if only the dense one does."""
-        count = 1 + sum(self._affords(CUT_COST * times) for times in (1, 2, 15))
+        count = 1 + sum(self._affords(CUT_COST * times) for times in (1, 2, 8))
         shares, attempts = self.rounds.shares or ACCURACY_ROUNDS[-count:], self.rounds.attempts
 
         def cut() -> Cut:
-            rounds_left = len(shares) - len(attempts)
-            student, ms = (
-                self._next_cut(allowed, rounds_left) if attempts else (self._first_cut(allowed), None)
-            )
+            student, ms = self._next_cut(allowed, shares) if attempts else (self._first_cut(allowed), None)
             return self._cut(student, ms or self._timed(student), shares)
 
         within = [
@@ -74,30 +69,19 @@ class Search:
 
     def _safest(self, allowed: float) -> Attempt | None:
         """The fastest attempt that kept the goal with its margin."""
-        safe = [
-            one for one in reversed(self.rounds.attempts) if _slack(one.drop, allowed, NEEDED_MARGIN) >= 0
-        ]
+        safe = [one for one in reversed(self.rounds.attempts) if holds(one.drop, allowed)]
         return min(safe, key=lambda attempt: attempt.latency_ms or 0, default=None)
 
-    def _next_cut(self, allowed: float, rounds_left: int) -> tuple[Student, float | None]:
-        """A step as long as the last round's slack allows, and its latency where that is known."""
-        last = self.rounds.attempts[-1]
-        (student, now_ms), lost = self._standing(last), last.drop.points
-        # Longer training still wins some back, and each further cut costs more than the last.
-        hope = self.schedule.trains * 0.1 * (rounds_left + 1) * max(lost, allowed / 2)
-        stiffness = (allowed if self.coach.task.metric else 2) + max(lost, allowed)
-        step = math.exp(
-            (_slack(last.drop, allowed, AIMED_MARGIN) + hope)
-            / (stiffness or 1)
-            * (1 if rounds_left > 1 else 0.7)
-        )
-        goal_ms = now_ms / min(step, MAX_STEP)
-        if step < 1 / MIN_STEP:  # Too far to train back: cut the last safe model by less.
-            student, safe_ms = self._standing(self._safest(allowed))
-            now_ms, goal_ms = safe_ms, min(goal_ms * MIN_STEP, math.sqrt(now_ms * safe_ms))
-        if goal_ms >= now_ms / MIN_STEP:
+    def _next_cut(self, allowed: float, shares: Sequence[float]) -> tuple[Student, float | None]:
+        """The next round's start, and its latency where that is known."""
+        attempts = self.rounds.attempts
+        seen = [(self._standing(attempt)[1], attempt.drop) for attempt in attempts]
+        unit = allowed / 2 if self.coach.task.metric else 1
+        start, goal_ms = next_aim(seen, self.latency.dense_ms, shares, allowed, unit, self.schedule.trains)
+        student, now_ms = self._standing(None if start is None else attempts[start])
+        if start is not None and goal_ms >= now_ms / MIN_STEP:
             return student, now_ms
-        candidates, share = self._candidates(student), goal_ms / now_ms
+        candidates, share = self._candidates(student), min(goal_ms / now_ms, 1 / MIN_STEP)
         return self._refined(candidates, candidates.best(share), share).student, None
 
     def _standing(self, attempt: Attempt | None) -> tuple[Student, float]:
@@ -119,21 +103,19 @@ class Search:
     def _candidates(self, student: Student) -> Candidates:
         if student.net is self.coach.dense:
             return self._dense
-        return Candidates(self.coach, student, self.latency, self.schedule.trains)
+        return Candidates(self.coach, student, self.latency, *self._means)
 
     def _first_cut(self, allowed: float) -> Student:
         """As deep as training can be expected to mend. One score turns distillation loss into points."""
-        deadline = time.monotonic() + self.schedule.seconds * FIRST_CUT_SHARE
-        chosen, gauge = self._dense.best(1 / STRIDE), self._dense.best(1 / STRIDE**3)
-        drop = self.coach.drop(gauge.student.net)
-        points_per_loss = max(drop.points, drop.error) / max(self.coach.distance(gauge.student.net), 1e-9)
-        share = chosen.share
-        while time.monotonic() < deadline:
-            deeper = self._dense.best(share / STRIDE, chosen.size)
-            if deeper.share > share / MIN_STEP or deeper.harm * points_per_loss > FIRST_CUT_REACH * allowed:
-                break
-            chosen, share = deeper, deeper.share
-        return self._refined(self._dense, chosen, share).student
+        chosen = self._dense.best(DEEPEST_SHARE)
+        drop = self.coach.drop(chosen.student.net)
+        loss_per_point = max(self.coach.distance(chosen.student.net), 1e-9) / max(drop.points, drop.error)
+        harm = FIRST_CUT_REACH * allowed * loss_per_point
+        for _ in range(2):  # Each cut that is tried corrects the prediction of the next.
+            share = min(max(self._dense.share_at(harm), DEEPEST_SHARE), MILDEST_SHARE)
+            if abs(math.log(share / chosen.share)) > math.log(MIN_STEP):
+                chosen = self._dense.best(share)
+        return self._refined(self._dense, chosen, chosen.share).student
 
     def _corrected(
         self, candidates: Candidates, candidate: Candidate, aim_ms: float
@@ -158,7 +140,3 @@ class Search:
         if self.latency.seconds_per_timing < min(self.schedule.seconds, 600) * TIMING_SHARE:
             return self.latency.measure([student.net])[0]
         return self.latency.predict(student.net)
-
-
-def _slack(drop: Drop, allowed: float, margin: float) -> float:
-    return allowed - drop.points - margin * min(drop.error, allowed / 2)

@@ -63,6 +63,13 @@ def test_any_stem_keeps_its_function_and_gets_channels_in_fours(seed):
     assert error(prepared, stem, x) < 1e-5
 
 
+@pytest.mark.parametrize("outputs, in_float", [(16, 1), (64, 0)])
+def test_a_thin_layer_reads_its_patches_in_float(outputs, in_float, tmp_path):
+    module, x = nn.Sequential(nn.Conv2d(3, outputs, 4, 4), conv(outputs, 32)), pictures()
+    running = kernels(compressed(module, x, CPU).model, tmp_path)
+    assert (running["Conv"], running["QLinearConv"]) == (in_float, 2 - in_float)
+
+
 def test_layers_of_8_channels_are_computed_as_16(tmp_path):
     module, x = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 8), nn.ReLU(), conv(8, 16)), pictures()
     model = compressed(module, x, CPU).model

@@ -10,7 +10,7 @@ from edgeprune.prune.sparsity import choose_masks, masked
 from edgeprune.prune.survey import Student
 from edgeprune.recipe import Recipe
 from edgeprune.recover import refit as refitting
-from edgeprune.recover.matching import OutputMatch
+from edgeprune.recover.matching import FEATURE_AXES, OutputMatch, leading_axes
 from edgeprune.recover.optimizer import Soap
 from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.training import Length
@@ -128,3 +128,13 @@ def test_remembered_targets_equal_fresh_ones(trained, stripes_file):
     inputs = tuple(map(torch.from_numpy, teacher.split.batch(rows).inputs))
     remembered = teacher.targets(rows, View(), [torch.zeros_like(inputs[0])])
     torch.testing.assert_close(remembered.outputs, teacher.answer(inputs).outputs, atol=0.1, rtol=0.05)
+
+
+def test_wide_features_are_cut_to_their_leading_axes():
+    torch.manual_seed(0)
+    signal = torch.randn(128, 5, 5, 100) @ torch.randn(100, 512)
+    features = (signal + 0.1 * torch.randn_like(signal)).movedim(-1, 1).split(32)
+    axes = leading_axes(features, torch.zeros(128, 10))
+    assert axes.shape == (512, FEATURE_AXES) and (signal @ axes).norm() > 0.999 * signal.norm()
+    assert leading_axes(features, torch.zeros(128, 1000)) is None
+    assert leading_axes(features[:1], torch.zeros(32, 10)) is None

@@ -1,17 +1,21 @@
+import numpy as np
 import pytest
+from torch import nn
 
 from edgeprune import models
 from edgeprune.cache import Shelf
 from edgeprune.network.layers import fold_batch_norms, total_macs
+from edgeprune.prune import stems
 from edgeprune.recipe import Recipe
 from edgeprune.search.coach import Coach
 from edgeprune.search.goals import Search
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.rounds import Rounds
 from edgeprune.search.schedule import Schedule
+from tests.nets import conv, head, stripes
 
 
-def search_on_a_device_double(trained, data, epochs):
+def search_on_a_device_double(trained, data, epochs, **options):
     """The double takes 10 ms for the dense network: 1 ms fixed, and the rest in step with the MACs."""
     subject = models.prepare(trained, data)
     dense = fold_batch_norms(subject.model)
@@ -19,7 +23,7 @@ def search_on_a_device_double(trained, data, epochs):
     def shares(nets):
         return [0.1 + 0.9 * total_macs(net) / total_macs(dense) for net in nets]
 
-    coach = Coach(dense, subject.dataset, Recipe(model=None, data=None, target="cpu"), 2)
+    coach = Coach(dense, subject.dataset, Recipe(model=None, data=None, target="cpu", **options), 2)
     return Search(
         Rounds(coach, Schedule(epochs=epochs), Shelf(None)), LatencyModel(dense, False, 10, shares)
     ), shares
@@ -47,3 +51,27 @@ def test_an_accuracy_goal_gives_the_fastest_model_that_kept_it(trained, stripes_
         for attempt in search.rounds.attempts
         if attempt.latency_ms < best.latency_ms
     )
+
+
+@pytest.mark.parametrize("epochs, exclude, patch", [(1, [], 4), (1, ["0"], None), (0, [], None)])
+def test_a_costly_stem_is_replaced_unless_excluded_or_never_trained(
+    tmp_path, monkeypatch, epochs, exclude, patch
+):
+    monkeypatch.setattr(stems, "STEPS", 50)
+    np.savez(tmp_path / "x.npz", x=stripes(300, size=32)[0])
+    stem = nn.Sequential(conv(3, 16, 9), nn.MaxPool2d(4))
+    module = nn.Sequential(
+        stem, conv(16, 32, stride=4), head(32, 1024), nn.ReLU(), nn.Linear(1024, 64)
+    ).eval()
+    search, shares = search_on_a_device_double(
+        module, tmp_path / "x.npz", epochs, exclude=exclude, cap={"1": 0.1}
+    )
+    assert stems.patch_of(search.to_latency(2.8).student.net) == patch
+
+
+def test_what_was_only_memorised_is_not_counted_as_lost(trained, stripes_file):
+    search, _ = search_on_a_device_double(trained, stripes_file, epochs=1)
+    coach, net = search.coach, search._dense.best(0.05).student.net
+    lost = coach.drop(net).points
+    coach.memorised = 5
+    assert lost > 10 and lost - 5 < coach.drop(net).points < lost - 4

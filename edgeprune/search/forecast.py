@@ -1,0 +1,54 @@
+"""How fast a model an accuracy goal will allow once all the training is done, judged from the rounds so far."""
+
+import math
+from collections.abc import Sequence
+
+from edgeprune.search.coach import Drop
+
+# Standard errors kept in hand. A cut aims for more than a model needs, so that noise seldom wastes its training.
+AIMED_MARGIN, NEEDED_MARGIN = 1.2, 0.7
+# The points lost fall as this power of the training. With one unit added, they rise as this power of the speed.
+TRAINING_POWER, SPEED_POWER = 0.35, 1.4
+MAX_STEP, MIN_STEP = 2, 1.04
+LAST_STEP_POWER = 0.7  # Nothing can mend a last cut that goes too far.
+
+
+def holds(drop: Drop, allowed: float) -> bool:
+    return drop.points <= _limit(drop, allowed, NEEDED_MARGIN)
+
+
+def next_aim(
+    seen: Sequence[tuple[float, Drop]],
+    dense_ms: float,
+    shares: Sequence[float],
+    allowed: float,
+    unit: float,
+    trains: bool,
+) -> tuple[int | None, float]:
+    """Which round's model to go on from, or None for the dense one, and the latency to cut it to.
+
+    `seen` is each round's latency and drop so far, and `shares` each round's share of the training then left.
+    Channels cannot be put back, so after a cut that went too far the start is an earlier model, with less training.
+    """
+    left = [math.prod(1 - share for share in shares[:count]) for count in range(len(seen) + 1)]
+
+    def trained(index: int) -> float:
+        """The share of the training that went into that round's model and those that it was cut from."""
+        return sum(left[n] - left[n + 1] for n in range(index + 1) if seen[n][0] >= seen[index][0])
+
+    def aim(inherited: float) -> float:
+        (ms, drop), floor = seen[-1], max(unit / 3, 1e-9)
+        kept = (trained(len(seen) - 1) / (inherited + left[-1])) ** TRAINING_POWER if trains else 1
+        expected = drop.points - max(drop.points, allowed / 2) * (1 - kept)
+        room = max(_limit(drop, allowed, AIMED_MARGIN) + unit, floor) / max(expected + unit, floor)
+        last = room > 1 and len(seen) == len(shares) - 1
+        return ms / min(room ** ((LAST_STEP_POWER if last else 1) / SPEED_POWER), MAX_STEP)
+
+    for index in sorted(range(len(seen)), key=lambda index: (seen[index][0], -index)):
+        if (goal_ms := aim(trained(index))) <= seen[index][0] * MIN_STEP:
+            return index, goal_ms
+    return None, min(aim(0), math.sqrt(dense_ms * max(ms for ms, _ in seen)))
+
+
+def _limit(drop: Drop, allowed: float, margin: float) -> float:
+    return allowed - margin * min(drop.error, allowed / 2)

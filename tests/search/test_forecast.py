@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from edgeprune.search.coach import Drop
+from edgeprune.search.forecast import MAX_STEP, MIN_STEP, holds, next_aim
+
+SHARES = (0.2, 0.35, 1.0)
+
+
+def aim(*seen, trains=True):
+    return next_aim([(ms, Drop(points, 0.3)) for ms, points in seen], 10, SHARES, 2, 1, trains)
+
+
+def test_an_early_round_is_credited_with_the_training_to_come():
+    assert aim((4, 2.2))[0] == 0 and aim((4, 2.2))[1] < 4
+    assert aim((4, 2.2), trains=False)[0] is None and aim((4, 2.2), trains=False)[1] > 4
+
+
+def test_a_cut_that_went_too_far_is_made_again_from_the_last_model_that_is_slow_enough():
+    start, ms = aim((5, 1), (2.5, 4))
+    assert start == 0 and 2.5 * MIN_STEP < ms < 5
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_more_loss_never_brings_a_deeper_cut_and_no_start_has_to_grow(seed):
+    random = np.random.default_rng(seed)
+    seen = [(random.uniform(1, 9), random.uniform(-2, 8)) for _ in range(random.integers(1, 3))]
+    start, ms = aim(*seen)
+    assert seen[-1][0] / MAX_STEP <= ms <= (10 if start is None else seen[start][0] * MIN_STEP)
+    assert aim(*seen[:-1], (seen[-1][0], seen[-1][1] + 3))[1] >= ms / MIN_STEP
+
+
+def test_a_model_must_be_inside_the_goal_by_part_of_its_error():
+    assert holds(Drop(1.9, 0.1), 2) and not holds(Drop(1.9, 0.5), 2)
