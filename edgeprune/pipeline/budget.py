@@ -14,7 +14,7 @@ from edgeprune.recover.hardware import autocast, batch_size_for, placed
 from edgeprune.recover.training import Length
 from edgeprune.search.schedule import Schedule
 
-SCORING_SHARE = 0.15  # For the baseline's pass over the held-out split.
+SCORING_SHARE = 0.07  # For the baseline's pass over the held-out split.
 QUANTIZING_SHARE, QUANTIZING_SECONDS = 0.08, 20
 MEASURING_SECONDS = 3.0
 # Quantization-aware training: its share beside pruning, its time where there is no budget, and its most.

@@ -28,7 +28,7 @@ from edgeprune.network.core import (
 from edgeprune.network.layers import is_dense, is_shared, layer_name, layers_of, macs_of, widths_of
 from edgeprune.prune.cost import layer_ms
 from edgeprune.prune.statistics import Probe, sampled_rows
-from edgeprune.recover.hardware import autocast, placed_for_gradients
+from edgeprune.recover.hardware import autocast, gram, placed_for_gradients
 
 FIRST_FACTOR = ".factor"  # Added to a layer's name. The second factor keeps the name.
 MIN_WIDTH, MAX_SIDE = 32, 1024
@@ -134,7 +134,7 @@ def _moments(
             for side, values in enumerate((x, g)):
                 sample = sampled_rows(values, 1 if op_name(node) == "linear" else 2)
                 positions = values[0].numel() / sample.shape[1] if side else 1
-                sums[node.name][side] += sample.T @ sample * (positions / len(sample))
+                sums[node.name][side] += gram(sample) * (positions / len(sample))
     return {name: [moment.cpu() for moment in pair] for name, pair in sums.items()}
 
 

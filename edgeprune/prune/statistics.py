@@ -18,7 +18,7 @@ from edgeprune.network.layers import CONVS, channel_axis
 from edgeprune.prune.blocks import Block
 from edgeprune.prune.channels import Channels
 from edgeprune.recover import team
-from edgeprune.recover.hardware import autocast, placed_for_gradients
+from edgeprune.recover.hardware import autocast, gram, placed_for_gradients
 
 MAX_FULL_WIDTH = 4096  # Wider inputs, which only a flatten gives, keep variances alone.
 MAX_ROWS = 2048  # Positions sampled from each batch.
@@ -141,7 +141,7 @@ def _accumulate(total: dict[str, Any], node: fx.Node, x: Tensor, g: Tensor, per_
         total["rows"] += len(x_rows)
         total["sum"] += x_rows.sum(0) * (not padded)
         for key, rows in (("xx", x_rows), ("gg", g_rows)):
-            total[key] += rows.T @ rows if rows.shape[1] <= MAX_FULL_WIDTH else rows.square().sum(0)
+            total[key] += gram(rows) if rows.shape[1] <= MAX_FULL_WIDTH else rows.square().sum(0)
 
 
 def _finish(total: dict[str, Any], samples: int) -> LayerStatistics:

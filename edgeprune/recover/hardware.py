@@ -91,6 +91,11 @@ def conv2d(picture: Tensor, *rest: Any) -> Tensor:
         return torch.conv2d(picture.float(), *rest).to(picture.dtype)
 
 
+def gram(rows: Tensor) -> Tensor:
+    # NumPy sees the symmetry, and does half the work.
+    return rows.T @ rows if rows.is_cuda else torch.from_numpy(rows.numpy().T @ rows.numpy())
+
+
 def to_tensors(arrays: Sequence[np.ndarray]) -> tuple[Tensor, ...]:
     return tuple(_laid_out(torch.from_numpy(array).to(best_device())) for array in arrays)
 

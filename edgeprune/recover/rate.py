@@ -11,11 +11,11 @@ from edgeprune.recover.hardware import answers_everywhere
 from edgeprune.recover.objective import Lesson
 from edgeprune.recover.training import Length, fit
 
-RATES = (0.0013, 0.004, 0.012, 0.036, 0.1)
+RATE_STEP = 3
+RATES = [0.012 * RATE_STEP**power for power in range(-2, 3)]
 TRIAL_STEPS, FEWEST_TRIAL_STEPS = 24, 4
 TRIAL_SHARE = 0.04  # The most of the time for each trial.
-UNDERFIT_RATE = 0.025
-LONG_RUN = 0.8  # A long training does best a little below the rate that wins a short one.
+UNDERFIT_RATE, TAUGHT_RATE = 0.025, 0.032  # A teacher holds back overfitting, so its floor falls more slowly.
 
 
 def best_rate(
@@ -40,7 +40,8 @@ def best_rate(
     step = 1 if result(index + 1) < result(index) else -1
     while result(index + step) < result(index):
         index += step
-    return _floored(RATES[index] * LONG_RUN, net, lesson)
+    rate = RATES[index] * RATE_STEP ** _lowest_point(*map(result, (index - 1, index, index + 1)))
+    return _floored(rate, net, lesson)
 
 
 def untried_rate(net: Network, lesson: Lesson) -> float:
@@ -50,4 +51,11 @@ def untried_rate(net: Network, lesson: Lesson) -> float:
 
 def _floored(rate: float, net: Network, lesson: Lesson) -> float:
     """A short trial cannot see what a network that only underfits will gain from moving far."""
-    return max(rate, UNDERFIT_RATE / max(lesson.freedom(net), 1))
+    freedom = max(lesson.freedom(net), 1)
+    return max(rate, TAUGHT_RATE / math.sqrt(freedom) if lesson.teacher else UNDERFIT_RATE / freedom)
+
+
+def _lowest_point(before: float, middle: float, after: float) -> float:
+    """Of the parabola through three losses, in steps from the middle one. A near tie so does not decide much."""
+    bend = before - 2 * middle + after
+    return (before - after) / bend / 2 if 0 < bend < math.inf else 0

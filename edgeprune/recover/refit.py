@@ -18,7 +18,7 @@ from edgeprune import progress
 from edgeprune.data import Split
 from edgeprune.network.core import Network, annotate, args_of, moved, op_name, shape_of, tensor_of
 from edgeprune.network.layers import bias_of, channel_axis, is_dense, is_shared, layers_of, set_layer
-from edgeprune.recover.hardware import CPU, autocast, batch_size_for, placed, to_tensors
+from edgeprune.recover.hardware import CPU, autocast, batch_size_for, gram, placed, to_tensors
 
 MAX_UNKNOWNS = 6000  # For each output channel. A wider layer has only its bias refitted.
 ROWS_PER_UNKNOWN = 12
@@ -136,7 +136,7 @@ class _Regression:
         self.x_sum += x.sum(0)
         self.e_sum += error.sum(0)
         if self.solvable:
-            self.xx += _gram(x)
+            self.xx += gram(x)
             self.xe += x.T @ error
 
     def solve(self) -> tuple[Tensor, Tensor]:
@@ -155,11 +155,6 @@ class _Regression:
         change = torch.zeros_like(cross.T) if failed else torch.cholesky_solve(cross, factor).T
         weight = self.weight + change.reshape(self.weight.movedim(1, -1).shape).movedim(-1, 1)
         return weight, self.bias + e_mean - change @ x_mean
-
-
-def _gram(x: Tensor) -> Tensor:
-    # NumPy sees the symmetry, and does half the work.
-    return x.T @ x if x.is_cuda else torch.from_numpy(x.numpy().T @ x.numpy())
 
 
 def _patches(node: fx.Node, inputs: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from edgeprune.search.latency import LatencyModel
 
 # The share of the damage that outlasts training: of a smaller picture, whose detail is gone, of a fitted stem, and
 # at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
-UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.5, 0.1, 0.25, 0.01
+UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.33, 0.1, 0.22, 0.011
 FACTORING_GAIN = 1.3  # About where its damage overtakes that of removing more channels.
 
 

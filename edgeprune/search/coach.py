@@ -31,10 +31,11 @@ from edgeprune.recover.training import Keep, Length, Masks, fit
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
+TRAINING_COST = 3.5  # Of a sample, over that of scoring it.
 FORGOTTEN_UNTRAINED = (
     0.6  # Of what was memorised, the share that a cut alone can lose. Training can lose it all.
 )
-LATER_ROUNDS = 0.8  # Of the last round's learning rate.
+LATER_ROUNDS = 0.9  # Of the last round's learning rate.
 
 
 class Drop(NamedTuple):
@@ -123,7 +124,7 @@ class Coach:
         probing_seconds = time.monotonic() - started
         if self.rate is None:
             affordable = TRIALS_COST * probing_seconds < min(
-                (self._whole or length).seconds / 4, 0.8 * length.seconds
+                (self._whole or length).seconds / 12, length.seconds / 3
             )
             trials = (Length(epochs=(self._whole or length).epochs), self.distance, self._seed(), masks)
             self.rate = (
@@ -153,11 +154,17 @@ class Coach:
         points, error = float(losses.mean()), float(losses.std()) / math.sqrt(len(losses))
         if min(self.memorised, points) > 0:
             forgotten = 1 if self._whole and min(self._whole) > 0 else FORGOTTEN_UNTRAINED
-            points -= forgotten * self.memorised * (1 - math.exp(-points / self.memorised))
+            held = math.exp(-points / self.memorised)
+            points -= forgotten * self.memorised * (1 - held)
+            error *= 1 - forgotten * held / 2  # The credit takes up noise too, but is itself unsure.
         # One more sample of the wrong class is always possible, however well a few samples agree.
         return Drop(
             points, math.hypot(error, 100 / len(losses) * self.dense_score.metric.startswith("top-1"))
         )
+
+    def epoch_seconds(self) -> float:
+        """About how long a pass over the data would take to train the network that was last scored."""
+        return TRAINING_COST * self.judging_seconds * len(self.teacher.split) / len(self.aside)
 
     @cached_property
     def dense_score(self) -> tasks.Score:

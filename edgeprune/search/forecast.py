@@ -8,8 +8,9 @@ from edgeprune.search.coach import Drop
 # Standard errors kept in hand. A cut aims for more than a model needs, so that noise seldom wastes its training.
 AIMED_MARGIN, NEEDED_MARGIN = 1.2, 0.7
 # The points lost fall as this power of the training. With one unit added, they rise as this power of the speed.
-TRAINING_POWER, SPEED_POWER = 0.35, 1.4
+TRAINING_POWER, SPEED_POWER = 0.42, 1.4
 MAX_STEP, MIN_STEP = 2, 1.04
+TOLERATED_STEP = 1.08  # A model that is this little too fast is trained on, which the margin mostly covers.
 LAST_STEP_POWER = 0.7  # Nothing can mend a last cut that goes too far.
 
 
@@ -36,18 +37,21 @@ def next_aim(
         """The share of the training that went into that round's model and those that it was cut from."""
         return sum(left[n] - left[n + 1] for n in range(index + 1) if seen[n][0] >= seen[index][0])
 
-    def aim(inherited: float) -> float:
-        (ms, drop), floor = seen[-1], max(unit / 3, 1e-9)
-        kept = (trained(len(seen) - 1) / (inherited + left[-1])) ** TRAINING_POWER if trains else 1
+    def aim(index: int, inherited: float) -> float:
+        """By the evidence of that round, for a start with that much training."""
+        (ms, drop), floor = seen[index], max(unit / 3, 1e-9)
+        kept = (trained(index) / (inherited + left[-1])) ** TRAINING_POWER if trains else 1
         expected = drop.points - max(drop.points, allowed / 2) * (1 - kept)
         room = max(_limit(drop, allowed, AIMED_MARGIN) + unit, floor) / max(expected + unit, floor)
         last = room > 1 and len(seen) == len(shares) - 1
         return ms / min(room ** ((LAST_STEP_POWER if last else 1) / SPEED_POWER), MAX_STEP)
 
+    latest = len(seen) - 1
     for index in sorted(range(len(seen)), key=lambda index: (seen[index][0], -index)):
-        if (goal_ms := aim(trained(index))) <= seen[index][0] * MIN_STEP:
-            return index, goal_ms
-    return None, min(aim(0), math.sqrt(dense_ms * max(ms for ms, _ in seen)))
+        ms, goal_ms = seen[index][0], aim(latest, trained(index))
+        if math.sqrt(goal_ms * aim(index, trained(index))) <= ms * TOLERATED_STEP:
+            return index, min(goal_ms, ms)
+    return None, min(aim(latest, 0), math.sqrt(dense_ms * max(ms for ms, _ in seen)))
 
 
 def _limit(drop: Drop, allowed: float, margin: float) -> float:

@@ -36,17 +36,17 @@ class Front:
 class Graft:
     """A fitted stem for one network. It is made on first use."""
 
-    def __init__(self, coach: Coach, net: Network, site: stems.Site) -> None:
-        self._coach, self._net, self.site = coach, net, site
+    def __init__(self, coach: Coach, own: Front, site: stems.Site) -> None:
+        self._coach, self._own, self.site = coach, own, site
 
     @cached_property
     def stem(self) -> stems.Stem:
-        return self._coach.stem(self._net, self.site)
+        return self._coach.stem(self._own.net, self.site)
 
     @cached_property
     def damage(self) -> float:
-        net = stems.grafted(self._net, self.site, self.stem)
-        return max(self._coach.distance(net) - self._coach.distance(self._net), 0)
+        net = stems.grafted(self._own.net, self.site, self.stem)
+        return max(self._coach.distance(net) - self._own.loss, 0)
 
 
 def fronts_of(coach: Coach, net: Network, grafts: bool) -> list[list[Front]]:
@@ -55,7 +55,7 @@ def fronts_of(coach: Coach, net: Network, grafts: bool) -> list[list[Front]]:
     series = [[Front(coach, one) for one in (net, *smaller(coach, net))]]
     site = stems.site_of(net) if grafts else None
     if site and not coach.limits.caps.keys() & site.layers:
-        series.append(list(_with_stems(coach, net, Graft(coach, net, site))))
+        series.append(list(_with_stems(coach, net, Graft(coach, series[0][0], site))))
     return series
 
 

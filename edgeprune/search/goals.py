@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from edgeprune.prune.survey import Student
 from edgeprune.search.candidates import Candidate, Candidates
-from edgeprune.search.forecast import MIN_STEP, holds, next_aim
+from edgeprune.search.forecast import MIN_STEP, TRAINING_POWER, holds, next_aim
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.rounds import Attempt, Cut, Rounds
 
@@ -17,8 +17,8 @@ AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it hold
 CORRECTIONS = 4
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
 CUT_COST = 10  # An optional step must leave the time of this many surveys.
-# The first cut goes as deep as its expected loss is within reach of the goal. The shares are of the latency.
-FIRST_CUT_REACH, DEEPEST_SHARE, MILDEST_SHARE = 1.5, 0.4, 0.8
+AMPLE_EPOCHS = 8  # With fewer, more of a cut's damage stays than its harm allows for.
+DEEPEST_SHARE, MILDEST_SHARE = 0.4, 0.8  # Of the latency, that the first cut leaves.
 
 
 class Search:
@@ -55,7 +55,7 @@ class Search:
 
     def within_drop(self, allowed: float) -> Attempt | None:
         """The fastest model found that loses at most `allowed` points. None if only the dense one does."""
-        count = 1 + sum(self._affords(CUT_COST * times) for times in (1, 2, 8))
+        count = 2 + sum(self._affords(CUT_COST * times) for times in (2, 8))
         shares, attempts = self.rounds.shares or ACCURACY_ROUNDS[-count:], self.rounds.attempts
 
         def cut() -> Cut:
@@ -110,11 +110,12 @@ class Search:
         chosen = self._dense.best(DEEPEST_SHARE)
         drop = self.coach.drop(chosen.student.net)
         loss_per_point = max(self.coach.distance(chosen.student.net), 1e-9) / max(drop.points, drop.error)
-        harm = FIRST_CUT_REACH * allowed * loss_per_point
-        for _ in range(2):  # Each cut that is tried corrects the prediction of the next.
+        epochs = min(self.schedule.epochs, self.schedule.seconds / self.coach.epoch_seconds())
+        harm = allowed * loss_per_point * (min(epochs / AMPLE_EPOCHS, 1) ** TRAINING_POWER if epochs else 1)
+        for cut in (self._dense.best, None):  # Trying the first corrects the prediction for the second.
             share = min(max(self._dense.share_at(harm), DEEPEST_SHARE), MILDEST_SHARE)
             if abs(math.log(share / chosen.share)) > math.log(MIN_STEP):
-                chosen = self._dense.best(share)
+                chosen = (cut or chosen.again)(share)
         return self._refined(self._dense, chosen, chosen.share).student
 
     def _corrected(

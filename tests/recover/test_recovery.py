@@ -9,6 +9,7 @@ from edgeprune.network.layers import fold_batch_norms
 from edgeprune.prune.sparsity import choose_masks, masked
 from edgeprune.prune.survey import Student
 from edgeprune.recipe import Recipe
+from edgeprune.recover import rate
 from edgeprune.recover import refit as refitting
 from edgeprune.recover.matching import FEATURE_AXES, OutputMatch, leading_axes
 from edgeprune.recover.optimizer import Soap
@@ -138,3 +139,14 @@ def test_wide_features_are_cut_to_their_leading_axes():
     assert axes.shape == (512, FEATURE_AXES) and (signal @ axes).norm() > 0.999 * signal.norm()
     assert leading_axes(features, torch.zeros(128, 1000)) is None
     assert leading_axes(features[:1], torch.zeros(32, 10)) is None
+
+
+@pytest.mark.parametrize("ideal", [0.005, 0.007, 0.02])
+def test_the_rate_is_found_between_those_that_are_tried(trained, stripes_file, monkeypatch, ideal):
+    monkeypatch.setattr(rate, "fit", lambda net, lesson, length, tried, seed, masks: tried)
+    monkeypatch.setattr(rate, "TAUGHT_RATE", 0)
+    coach = coach_for(trained, stripes_file)
+    found = rate.best_rate(
+        coach.dense, coach.lesson(), Length(epochs=1), lambda tried: np.log(tried / ideal) ** 2, 0
+    )
+    assert found == pytest.approx(ideal)

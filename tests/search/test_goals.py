@@ -63,9 +63,7 @@ def test_a_costly_stem_is_replaced_unless_excluded_or_never_trained(
     module = nn.Sequential(
         stem, conv(16, 32, stride=4), head(32, 1024), nn.ReLU(), nn.Linear(1024, 64)
     ).eval()
-    search, shares = search_on_a_device_double(
-        module, tmp_path / "x.npz", epochs, exclude=exclude, cap={"1": 0.1}
-    )
+    search, _ = search_on_a_device_double(module, tmp_path / "x.npz", epochs, exclude=exclude, cap={"1": 0.1})
     assert stems.patch_of(search.to_latency(2.8).student.net) == patch
 
 
