@@ -76,7 +76,7 @@ def prune(
     if recipe.speedup or recipe.latency_ms:
         chosen = search.to_latency(recipe.latency_ms or search.latency.dense_ms / (recipe.speedup or 1))
     else:
-        coach.memorised = coach.dense_score.low - unseen.value
+        coach.unseen = unseen.value
         chosen = search.within_drop((recipe.allowed_drop or 0) * PRUNING_SHARE)
     return rounds.attempts, chosen
 

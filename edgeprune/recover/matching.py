@@ -135,6 +135,7 @@ def _pools_globally(node: fx.Node) -> bool:
     return op_name(node) in ("adaptive_avg_pool2d", "avg_pool2d") and shape_of(node)[2:] == (1, 1)
 
 
+@torch.random.fork_rng(devices=[])
 def leading_axes(features: Sequence[Tensor], scores: Tensor) -> Tensor | None:
     """The principal axes of wide features, as columns. The rest is detail that a smaller network is better without.
 
@@ -145,6 +146,7 @@ def leading_axes(features: Sequence[Tensor], scores: Tensor) -> Tensor | None:
     if width < 2 * count or rows < 8 * count:
         return None
     sample = torch.cat([_rows(part).flatten(0, 1)[:: 1 + rows // (64 * count)] for part in features]).float()
+    torch.manual_seed(0)
     return torch.pca_lowrank(sample, count, niter=3)[2].contiguous()
 
 

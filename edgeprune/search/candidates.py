@@ -38,12 +38,10 @@ class Candidate(NamedTuple):
 
 
 class Candidates:
-    def __init__(
-        self, coach: Coach, student: Student, latency: LatencyModel, trains: bool, grafts: bool
-    ) -> None:
+    def __init__(self, coach: Coach, student: Student, latency: LatencyModel, trains: bool) -> None:
         self._coach, self._latency, self._trains = coach, latency, trains
         self._survey, self._net = coach.survey(student), student.net
-        self._series = fronts_of(coach, student.net, grafts)
+        self._series = fronts_of(coach, student.net, grafts=trains and latency.measures)
         self._options = cache(self._all_options)
         self._compounding = (
             1.0  # The damage of the last best cut, over the sum of its parts' that was predicted.

@@ -32,9 +32,7 @@ SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
 TRAINING_COST = 3.5  # Of a sample, over that of scoring it.
-FORGOTTEN_UNTRAINED = (
-    0.6  # Of what was memorised, the share that a cut alone can lose. Training can lose it all.
-)
+FORGOTTEN_UNTRAINED = 0.6  # The share of what was memorised that a cut alone can lose. Training loses it all.
 LATER_ROUNDS = 0.9  # Of the last round's learning rate.
 
 
@@ -58,9 +56,7 @@ class Coach:
         )
         self.judging_seconds = 0.0  # What the last score took.
         self._last: tuple[Network, tasks.Score] | None = None
-        self.memorised = (
-            0.0  # How many points better the dense model scores on training data than on unseen data.
-        )
+        self.unseen: float | None = None  # The dense model's score on held-out data.
         self.rate: float | None = None  # For the next round.
         self._whole: Length | None = None  # Of all the training.
         self._random = np.random.default_rng(recipe.seed)
@@ -149,14 +145,21 @@ class Coach:
         return float(torch.stack(losses).mean().nan_to_num(math.inf))
 
     def drop(self, net: Network) -> Drop:
-        """The drop to expect on unseen data. Pruning first forgets what was memorised, which costs nothing there."""
-        losses = self.dense_score.soft - self._score(net).soft
+        """The drop to expect on unseen data, where the dense model may do better or worse than on what is set aside."""
+        dense = self.dense_score
+        losses, unseen = (
+            dense.soft - self._score(net).soft,
+            dense.value if self.unseen is None else self.unseen,
+        )
         points, error = float(losses.mean()), float(losses.std()) / math.sqrt(len(losses))
-        if min(self.memorised, points) > 0:
+        if min(memorised := dense.low - unseen, points) > 0:  # Forgetting that costs nothing there.
             forgotten = 1 if self._whole and min(self._whole) > 0 else FORGOTTEN_UNTRAINED
-            held = math.exp(-points / self.memorised)
-            points -= forgotten * self.memorised * (1 - held)
+            held = math.exp(-points / memorised)
+            points -= forgotten * memorised * (1 - held)
             error *= 1 - forgotten * held / 2  # The credit takes up noise too, but is itself unsure.
+        elif unseen > dense.value and dense.soft.var():  # Hard samples leave less to lose: regress that out.
+            slope = np.mean((dense.soft - dense.soft.mean()) * losses) / dense.soft.var()
+            points += float(np.clip(slope, 0, 1)) * (unseen - dense.value)
         # One more sample of the wrong class is always possible, however well a few samples agree.
         return Drop(
             points, math.hypot(error, 100 / len(losses) * self.dense_score.metric.startswith("top-1"))

@@ -11,7 +11,9 @@ AIMED_MARGIN, NEEDED_MARGIN = 1.2, 0.7
 TRAINING_POWER, SPEED_POWER = 0.42, 1.4
 MAX_STEP, MIN_STEP = 2, 1.04
 TOLERATED_STEP = 1.08  # A model that is this little too fast is trained on, which the margin mostly covers.
-LAST_STEP_POWER = 0.7  # Nothing can mend a last cut that goes too far.
+# Nothing can mend a last cut that goes too far, and with no earlier model to fall back on all the gain is lost.
+LAST_STEP_POWER, LAST_RETREAT_POWER = 0.7, 1.4
+MILDEST_SHARE = 0.8  # Of the latency, the most that a cut of the dense model leaves.
 
 
 def holds(drop: Drop, allowed: float) -> bool:
@@ -33,6 +35,10 @@ def next_aim(
     """
     left = [math.prod(1 - share for share in shares[:count]) for count in range(len(seen) + 1)]
 
+    powers: tuple[float, float] = 1, 1  # Of a step forwards, and of one back.
+    if len(seen) == len(shares) - 1:
+        powers = LAST_STEP_POWER, 1 if any(holds(drop, allowed) for _, drop in seen) else LAST_RETREAT_POWER
+
     def trained(index: int) -> float:
         """The share of the training that went into that round's model and those that it was cut from."""
         return sum(left[n] - left[n + 1] for n in range(index + 1) if seen[n][0] >= seen[index][0])
@@ -43,15 +49,14 @@ def next_aim(
         kept = (trained(index) / (inherited + left[-1])) ** TRAINING_POWER if trains else 1
         expected = drop.points - max(drop.points, allowed / 2) * (1 - kept)
         room = max(_limit(drop, allowed, AIMED_MARGIN) + unit, floor) / max(expected + unit, floor)
-        last = room > 1 and len(seen) == len(shares) - 1
-        return ms / min(room ** ((LAST_STEP_POWER if last else 1) / SPEED_POWER), MAX_STEP)
+        return ms / min(room ** (powers[room < 1] / SPEED_POWER), MAX_STEP)
 
     latest = len(seen) - 1
     for index in sorted(range(len(seen)), key=lambda index: (seen[index][0], -index)):
         ms, goal_ms = seen[index][0], aim(latest, trained(index))
         if math.sqrt(goal_ms * aim(index, trained(index))) <= ms * TOLERATED_STEP:
             return index, min(goal_ms, ms)
-    return None, min(aim(latest, 0), math.sqrt(dense_ms * max(ms for ms, _ in seen)))
+    return None, min(aim(latest, 0), max(dense_ms * MILDEST_SHARE, math.sqrt(dense_ms * max(seen)[0])))
 
 
 def _limit(drop: Drop, allowed: float, margin: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from edgeprune.prune.survey import Student
 from edgeprune.search.candidates import Candidate, Candidates
-from edgeprune.search.forecast import MIN_STEP, TRAINING_POWER, holds, next_aim
+from edgeprune.search.forecast import MILDEST_SHARE, MIN_STEP, TRAINING_POWER, holds, next_aim
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.rounds import Attempt, Cut, Rounds
 
@@ -15,18 +15,18 @@ LATENCY_ROUNDS, ACCURACY_ROUNDS = (0.2, 1.0), (0.15, 0.2, 0.35, 1.0)
 FIRST_WAY = 0.75  # How much of the way to a latency goal the first of two rounds goes.
 AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it holds when measured again.
 CORRECTIONS = 4
+NEAR_ENOUGH = 0.95  # Of the aim. A model between this and the aim is corrected only if timing is cheap.
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
 CUT_COST = 10  # An optional step must leave the time of this many surveys.
 AMPLE_EPOCHS = 8  # With fewer, more of a cut's damage stays than its harm allows for.
-DEEPEST_SHARE, MILDEST_SHARE = 0.4, 0.8  # Of the latency, that the first cut leaves.
+DEEPEST_SHARE = 0.4  # Of the latency, the least that the first cut leaves.
 
 
 class Search:
     def __init__(self, rounds: Rounds, latency: LatencyModel) -> None:
         self.rounds, self.coach, self.schedule, self.latency = rounds, rounds.coach, rounds.schedule, latency
-        self._means = self.schedule.trains, self.schedule.trains and latency.measures
         started = time.monotonic()
-        self._dense = Candidates(self.coach, Student.of(self.coach.dense), latency, *self._means)
+        self._dense = Candidates(self.coach, Student.of(self.coach.dense), latency, self.schedule.trains)
         self._survey_seconds = time.monotonic() - started
         self.coach.prepare(self.schedule.left())
         if latency.measures:
@@ -103,13 +103,13 @@ class Search:
     def _candidates(self, student: Student) -> Candidates:
         if student.net is self.coach.dense:
             return self._dense
-        return Candidates(self.coach, student, self.latency, *self._means)
+        return Candidates(self.coach, student, self.latency, self.schedule.trains)
 
     def _first_cut(self, allowed: float) -> Student:
         """As deep as training can be expected to mend. One score turns distillation loss into points."""
         chosen = self._dense.best(DEEPEST_SHARE)
         drop = self.coach.drop(chosen.student.net)
-        loss_per_point = max(self.coach.distance(chosen.student.net), 1e-9) / max(drop.points, drop.error)
+        loss_per_point = self.coach.distance(chosen.student.net) / max(drop.points, drop.error, 1e-9)
         epochs = min(self.schedule.epochs, self.schedule.seconds / self.coach.epoch_seconds())
         harm = allowed * loss_per_point * (min(epochs / AMPLE_EPOCHS, 1) ** TRAINING_POWER if epochs else 1)
         for cut in (self._dense.best, None):  # Trying the first corrects the prediction for the second.
@@ -125,7 +125,9 @@ class Search:
         tried = [(candidate, self.latency.measure([candidate.student.net])[0])]
         while len(tried) <= CORRECTIONS and abs(tried[-1][1] / aim_ms - 1) > SLACK:
             last, last_ms = tried[-1]
-            if self.latency.seconds_per_timing > self.schedule.seconds / (4 if last_ms > aim_ms else 20):
+            if self.latency.seconds_per_timing > self.schedule.seconds / (
+                20 if NEAR_ENOUGH < last_ms / aim_ms < 1 else 4
+            ):
                 break
             share = last.share * aim_ms / last_ms
             following = last.again(share)

@@ -26,9 +26,14 @@ def test_more_loss_never_brings_a_deeper_cut_and_no_start_has_to_grow(seed):
     random = np.random.default_rng(seed)
     seen = [(random.uniform(1, 9), random.uniform(-2, 8)) for _ in range(random.integers(1, 3))]
     start, ms = aim(*seen)
-    assert seen[-1][0] / MAX_STEP <= ms <= (10 if start is None else seen[start][0] * MIN_STEP)
+    assert min(seen)[0] / MAX_STEP <= ms <= (10 if start is None else seen[start][0] * MIN_STEP)
     assert aim(*seen[:-1], (seen[-1][0], seen[-1][1] + 3))[1] >= ms / MIN_STEP
 
 
 def test_a_model_must_be_inside_the_goal_by_part_of_its_error():
     assert holds(Drop(1.9, 0.1), 2) and not holds(Drop(1.9, 0.5), 2)
+
+
+def test_the_last_round_backs_off_further_when_there_is_nothing_to_fall_back_on():
+    safe, unsafe = aim((9.9, 0.5), (2.5, 5)), aim((2.4, 6), (2.5, 5))
+    assert unsafe[0] is None and unsafe[1] > 1.2 * safe[1]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from torch import nn
@@ -71,5 +73,16 @@ def test_what_was_only_memorised_is_not_counted_as_lost(trained, stripes_file):
     search, _ = search_on_a_device_double(trained, stripes_file, epochs=1)
     coach, net = search.coach, search._dense.best(0.05).student.net
     lost = coach.drop(net).points
-    coach.memorised = 5
+    coach.unseen = coach.dense_score.low - 5
     assert lost > 10 and lost - 5 < coach.drop(net).points < lost - 4
+
+
+def test_a_hard_sample_set_aside_does_not_hide_what_is_lost(trained, stripes_file, monkeypatch):
+    coach = search_on_a_device_double(trained, stripes_file, epochs=1)[0].coach
+    dense = SimpleNamespace(soft=np.repeat([100.0, 0], [80, 20]), value=80, low=72, metric="any")
+    # Right on 90% of what the dense model gets right, and on 30% of the rest.
+    student = SimpleNamespace(soft=np.repeat([100.0, 0, 100, 0], [72, 8, 6, 14]))
+    monkeypatch.setattr(coach, "_score", lambda net: dense if net is coach.dense else student)
+    assert coach.drop(None).points == pytest.approx(80 - 78)
+    coach.unseen = 90
+    assert coach.drop(None).points == pytest.approx(90 - (0.9 * 90 + 0.3 * 10))
