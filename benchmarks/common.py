@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,17 @@ def edgeprune(*words):
         process = subprocess.Popen(command, env={**os.environ, "EDGEPRUNE_CACHE": cache})
         _, status, usage = os.wait4(process.pid, 0)
     return os.waitstatus_to_exitcode(status), time.monotonic() - started, usage.ru_maxrss / 1e6
+
+
+@contextmanager
+def on_cores(count):
+    """Processes started meanwhile are confined to that many cores."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def build(out, *words):

@@ -2,7 +2,7 @@
 
 Torch-Pruning (Taylor, isomorphic, widths rounded to 16), bf16 AdamW with warm-up and cosine decay, then ONNX
 Runtime's INT8. It gets edgeprune's data loader, augmentation and allocator settings, and spends none of its
-time on scoring.
+time on scoring. With a rate of 0 it does not train, which suits an unpruned model at a lower resolution.
 """
 
 import math
@@ -47,6 +47,8 @@ def main(spec, data, size, working_size, ratio, rate, seconds, out):
     reuse_freed_memory()
     torch.manual_seed(0)
     core, head, dataset = dense_model(spec, data, size)
+    if hasattr(core, "set_input_size"):
+        core.set_input_size((working_size, working_size))
     shrink = torch.nn.Upsample(working_size, mode="bilinear")
     model = core if working_size == size else torch.nn.Sequential(shrink, core)
     random, example = np.random.default_rng(0), torch.zeros(1, 3, size, size)
@@ -77,7 +79,7 @@ def main(spec, data, size, working_size, ratio, rate, seconds, out):
     model.train().to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.05, fused=True)
     begun, deadline = time.monotonic(), STARTED + seconds - FINISHING_SECONDS
-    while (done := (time.monotonic() - begun) / (deadline - begun)) < 1:
+    while rate and (done := (time.monotonic() - begun) / (deadline - begun)) < 1:
         optimizer.param_groups[0]["lr"] = rate * min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
         optimizer.zero_grad()
         next(stream).backward()
