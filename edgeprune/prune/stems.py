@@ -7,7 +7,7 @@ lower the working resolution, with no resize to pay for.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -97,7 +97,7 @@ def grafted(net: Network, site: Site, stem: Stem, channels: Tensor | slice = sli
     end, value = _node(net, site.end), working_picture(net)
     after = end.next
     for index, layer in enumerate(stem):
-        call, args = aten.relu.default, ()
+        call, args = aten.relu.default, tuple[Any, ...]()
         if isinstance(layer, nn.Conv2d):
             rows = channels if index == 3 else slice(None)
             stored = [
@@ -151,8 +151,7 @@ def _leading_components(pictures: Tensor, patch: int) -> nn.Conv2d:
     layer = nn.Conv2d(pictures.shape[1], COMPONENTS, patch, patch, device=pictures.device).requires_grad_(
         False
     )
-    layer.weight.copy_(weight.view_as(layer.weight))
-    layer.bias.copy_(-weight @ rows.mean(0))
+    layer.load_state_dict({"weight": weight.reshape(layer.weight.shape), "bias": -weight @ rows.mean(0)})
     return layer
 
 
@@ -163,7 +162,8 @@ def _regressed(components: Tensor, values: Tensor, batch_size: int) -> list[nn.M
     spread = (spread + spread.square().mean().sqrt()) / 2 + 1e-12
     last, ending = nn.Conv2d(WIDTH, values.shape[1], 2), nn.Sequential(*[nn.ReLU()] * bool(values.min() >= 0))
     model = nn.Sequential(nn.Conv2d(COMPONENTS, WIDTH, 2, padding=1), nn.ReLU(), last)
-    optimizer = Soap(model.to(values.device, memory_format=torch.channels_last).parameters())
+    model.to(values.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = Soap(model.parameters())
     for step in range(STEPS):
         optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / 20, 1 - step / STEPS)
         optimizer.zero_grad()
@@ -173,5 +173,6 @@ def _regressed(components: Tensor, values: Tensor, batch_size: int) -> list[nn.M
         ((ending(guess * spread + mean) - values[rows]) / spread).square().mean().backward()
         optimizer.step()
     last.weight.data *= spread.transpose(0, 1)
+    assert last.bias is not None
     last.bias.data = last.bias.data * spread.flatten() + mean.flatten()
     return [*model, *ending]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from edgeprune.search import forecast
 from edgeprune.search.coach import Drop
 from edgeprune.search.forecast import MAX_STEP, MIN_STEP, holds, next_aim
 
@@ -34,6 +35,8 @@ def test_a_model_must_be_inside_the_goal_by_part_of_its_error():
     assert holds(Drop(1.9, 0.1), 2) and not holds(Drop(1.9, 0.5), 2)
 
 
-def test_the_last_round_backs_off_further_when_there_is_nothing_to_fall_back_on():
-    safe, unsafe = aim((9.9, 0.5), (2.5, 5)), aim((2.4, 6), (2.5, 5))
-    assert unsafe[0] is None and unsafe[1] > 1.2 * safe[1]
+def test_the_last_round_backs_off_further_when_there_is_nothing_to_fall_back_on(monkeypatch):
+    safe, unsafe = ((9.9, 0.5), (2.5, 5)), ((2.4, 6), (2.5, 5))
+    aims = aim(*safe), aim(*unsafe)
+    monkeypatch.setattr(forecast, "LAST_RETREAT_POWER", 1)
+    assert aims[0] == aim(*safe) and aims[1][1] > MIN_STEP * aim(*unsafe)[1]

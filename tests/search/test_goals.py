@@ -82,7 +82,8 @@ def test_a_hard_sample_set_aside_does_not_hide_what_is_lost(trained, stripes_fil
     dense = SimpleNamespace(soft=np.repeat([100.0, 0], [80, 20]), value=80, low=72, metric="any")
     # Right on 90% of what the dense model gets right, and on 30% of the rest.
     student = SimpleNamespace(soft=np.repeat([100.0, 0, 100, 0], [72, 8, 6, 14]))
-    monkeypatch.setattr(coach, "_score", lambda net: dense if net is coach.dense else student)
+    coach.dense_score = dense
+    monkeypatch.setattr(coach, "_score", lambda net: student)
     assert coach.drop(None).points == pytest.approx(80 - 78)
     coach.unseen = 90
     assert coach.drop(None).points == pytest.approx(90 - (0.9 * 90 + 0.3 * 10))
