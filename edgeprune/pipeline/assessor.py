@@ -17,6 +17,7 @@ from edgeprune.records import Accuracy, Speed, Stage, StageName
 
 MIN_SAMPLES = 500  # A time budget may shorten the held-out split, but not below this.
 TRIAL_SAMPLES, CHECKED_SAMPLES = 16, 256
+SURE_ERRORS = 2.5
 
 
 class Version(NamedTuple):
@@ -31,7 +32,7 @@ class Version(NamedTuple):
 class Assessor:
     def __init__(self, device: Device, dataset: Dataset, baseline: onnx.ModelProto, batch_size: int) -> None:
         self.device, self.task, self.val, self.batch_size = device, dataset.task, dataset.val, batch_size
-        self.notes: list[str] = []
+        self.whole = dataset.val  # `val` may be a sample of it.
         self._plain = baseline
         self._reference = tasks.Remembered(lambda inputs: self._baseline(inputs))
 
@@ -57,11 +58,12 @@ class Assessor:
         return max(MIN_SAMPLES, math.floor(seconds * len(trial) / (time.monotonic() - started)))
 
     def limit(self, count: int) -> None:
-        if count < len(self.val):
-            self.notes.append(
-                f"To keep to the time budget, accuracy is on {count} of {len(self.val)} held-out samples."
-            )
-            self.val = self.val.sample(count, 0)
+        self.val = self.whole.sample(count, 0) if count < len(self.whole) else self.whole
+
+    def in_doubt(self, before: tasks.Score, after: tasks.Score, allowed: float) -> bool:
+        """Whether the whole split could put the drop on the other side of `allowed` from the sample."""
+        drop, error = tasks.mean_and_error(before.per_sample - after.per_sample, before.metric)
+        return abs(drop - allowed) < SURE_ERRORS * error * math.sqrt(1 - len(self.val) / len(self.whole))
 
     def version(self, path: Path, precision: str, plain: onnx.ModelProto) -> Version:
         with self._running(path, precision) as run:
@@ -76,14 +78,17 @@ class Assessor:
             self._stage(name, version, measured.get(str(version.path))) for name, version in versions.items()
         ]
 
-    def _stage(self, name: StageName, version: Version, measured: harness.Measurement | None) -> Stage:
-        macs, parameters = graph.count(version.plain)
+    def accuracy(self, version: Version) -> Accuracy:
         exact = self.device.can_run or version.precision == "fp32"
         score = version.score.model_dump(exclude={"chance"})
+        return Accuracy(**score, basis="measured" if exact else "simulated")
+
+    def _stage(self, name: StageName, version: Version, measured: harness.Measurement | None) -> Stage:
+        macs, parameters = graph.count(version.plain)
         return Stage(
             name=name,
             precision=version.precision,
-            accuracy=Accuracy(**score, basis="measured" if exact else "simulated"),
+            accuracy=self.accuracy(version),
             latency=_speed(measured.latency) if measured else None,
             memory_bytes=measured.memory_bytes if measured else None,
             size_bytes=version.path.stat().st_size,

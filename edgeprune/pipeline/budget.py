@@ -14,7 +14,9 @@ from edgeprune.recover.hardware import autocast, batch_size_for, placed
 from edgeprune.recover.training import Length
 from edgeprune.search.schedule import Schedule
 
-SCORING_SHARE = 0.07  # For the baseline's pass over the held-out split.
+# For the baseline's pass over the held-out split. With an accuracy to check, a whole pass is worth more: a sample
+# that leaves the verdict in doubt has to be followed by one.
+SCORING_SHARE, WHOLE_SCORING_SHARE = 0.07, 0.2
 QUANTIZING_SHARE, QUANTIZING_SECONDS = 0.08, 20
 MEASURING_SECONDS = 3.0
 # Quantization-aware training: its share beside pruning, its time where there is no budget, and its most.
@@ -28,9 +30,15 @@ class Budget:
     def __init__(self, recipe: Recipe, clock: Clock, costs: Mapping[str, float]) -> None:
         """`costs` will hold what each step took for the dense model."""
         self.seconds, self._epochs, self._clock, self._costs = recipe.time_budget, recipe.epochs, clock, costs
+        self._checks_accuracy = recipe.allowed_drop is not None
 
     def share(self, share: float) -> float | None:
         return self.seconds and self.seconds * share
+
+    def samples_to_score(self, affordable: int, whole: int) -> int:
+        """`affordable` is how many fit SCORING_SHARE."""
+        worth_it = self._checks_accuracy and affordable * WHOLE_SCORING_SHARE / SCORING_SHARE >= whole
+        return whole if worth_it else affordable
 
     def quantizing(self) -> float | None:
         """For each model. Too little, and a hard one stays in float, which costs more than training could win."""

@@ -57,7 +57,9 @@ class Build:
             self.notes.append("No pruned model was faster within the goal, so this one is only quantized.")
             trials = [trial.model_copy(update={"chosen": False}) for trial in self.pruned.trials]
             self.pruned, compressed = Pruned(None, trials), quantized
+            stages.versions["final"] = stages.versions["quantized baseline"]
             results = [*results[:2], results[1].model_copy(update={"name": "final"})]
+        results = stages.settled(results)
         self._estimate(results)
         self._write(compressed)
         report = self._report(results, compressed)

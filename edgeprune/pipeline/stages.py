@@ -5,6 +5,7 @@ import platform
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from edgeprune import models, progress, quantize, tasks
@@ -29,6 +30,7 @@ class Stages:
         self.keeper, self._dense_key = Keeper(self.dataset, clock), model_key(self.dense)
         self.budget = budget.Budget(recipe, clock, self.keeper.costs)
         self.versions: dict[StageName, Version] = {}
+        self._notes: list[str] = []
 
     def choose_budget(self, dense: Network) -> int:
         choose = partial(budget.default_seconds, dense, len(self.dataset.train))
@@ -44,7 +46,8 @@ class Stages:
         self.assessor = Assessor(self.device, self.dataset, plain, self.recipe.batch_size)
         seconds = self.budget.share(budget.SCORING_SHARE)
         check = partial(self.assessor.check_baseline, seconds)
-        self.assessor.limit(self.keeper.facts("check the baseline", check, self._dense_key, seconds))
+        affordable = self.keeper.facts("check the baseline", check, self._dense_key, seconds)
+        self.assessor.limit(self.budget.samples_to_score(affordable, len(self.dataset.val)))
         self.score("baseline", path, "fp32", plain)
         return plain
 
@@ -80,13 +83,15 @@ class Stages:
 
     def score(self, name: StageName, path: Path, precision: str, plain: onnx.ModelProto) -> None:
         def make() -> dict:
-            return self.assessor.version(path, precision, plain).score.model_dump()
+            score = self.assessor.version(path, precision, plain).score
+            return score.model_dump() | {"per_sample": score.per_sample.tolist()}
 
         place = precision != "fp32" and device_key(self.device)
         facts = self.keeper.facts(
             "score", make, path.read_bytes(), self._dense_key, len(self.assessor.val), place
         )
-        self.versions[name] = Version(path, precision, plain, score := tasks.Score(**facts))
+        score = tasks.Score(**facts | {"per_sample": np.array(facts["per_sample"])})
+        self.versions[name] = Version(path, precision, plain, score)
         progress.say(f"{name.capitalize()}: {score.value:.1f} {score.metric} in {precision.upper()}.")
 
     def pruned(self, dense: Network, quantized: quantize.Compressed) -> Pruned:
@@ -122,13 +127,31 @@ class Stages:
         )
         return [Stage(**stage) for stage in stages]
 
+    def settled(self, stages: list[Stage]) -> list[Stage]:
+        """Where a sample of the held-out split leaves the verdict in doubt, all of it decides, whatever the time."""
+        assessor, allowed = self.assessor, self.recipe.allowed_drop
+        sampled, whole = len(assessor.val), len(assessor.whole)
+        if sampled == whole:
+            return stages
+        scope = f"To keep to the time budget, accuracy is on {sampled} of {whole} held-out samples"
+        ends: dict[StageName, Version] = {name: self.versions[name] for name in ("baseline", "final")}
+        if allowed is not None and assessor.in_doubt(ends["baseline"].score, ends["final"].score, allowed):
+            scope += ". That was too close to the goal to tell, so the baseline and the final model took all"
+            assessor.limit(whole)
+            for name, version in ends.items():
+                self.score(name, version.path, version.precision, version.plain)
+        self._notes.append(f"{scope}.")
+        return [
+            one.model_copy(update={"accuracy": assessor.accuracy(self.versions[one.name])}) for one in stages
+        ]
+
     def forget_timings(self) -> None:
         """And the model that a search chose by them."""
         for step in (MEASURING, PRUNING) if self.recipe.searches else (MEASURING,):
             self.keeper.forget(step)
 
     def notes(self) -> list[str]:
-        notes = [*self.keeper.data_notes, *self.assessor.notes, *self.deployer.notes]
+        notes = [*self.keeper.data_notes, *self._notes, *self.deployer.notes]
         if reused := [step for step in ("quantize", PRUNING, MEASURING) if step in self.keeper.reused]:
             notes.append(
                 f"Taken from an earlier run: {', '.join(reused)}. `edgeprune cache --clear` forgets it."

@@ -147,11 +147,9 @@ class Coach:
     def drop(self, net: Network) -> Drop:
         """The drop to expect on unseen data, where the dense model may do better or worse than on what is set aside."""
         dense = self.dense_score
-        losses, unseen = (
-            dense.soft - self._score(net).soft,
-            dense.value if self.unseen is None else self.unseen,
-        )
-        points, error = float(losses.mean()), float(losses.std()) / math.sqrt(len(losses))
+        losses = dense.soft - self._score(net).soft
+        points, error = tasks.mean_and_error(losses, dense.metric)
+        unseen = dense.value if self.unseen is None else self.unseen
         if min(memorised := dense.low - unseen, points) > 0:  # Forgetting that costs nothing there.
             forgotten = 1 if self._whole and min(self._whole) > 0 else FORGOTTEN_UNTRAINED
             held = math.exp(-points / memorised)
@@ -160,10 +158,7 @@ class Coach:
         elif unseen > dense.value and dense.soft.var():  # Hard samples leave less to lose: regress that out.
             slope = np.mean((dense.soft - dense.soft.mean()) * losses) / dense.soft.var()
             points += float(np.clip(slope, 0, 1)) * (unseen - dense.value)
-        # One more sample of the wrong class is always possible, however well a few samples agree.
-        return Drop(
-            points, math.hypot(error, 100 / len(losses) * self.dense_score.metric.startswith("top-1"))
-        )
+        return Drop(points, error)
 
     def epoch_seconds(self) -> float:
         """About how long a pass over the data would take to train the network that was last scored."""

@@ -103,6 +103,13 @@ def check_direction(run: Run, split: Split, task: Task) -> None:
         )
 
 
+def mean_and_error(differences: np.ndarray, metric: str) -> tuple[float, float]:
+    """Of two models' points, sample by sample. One more wrong class is always possible, however well a few agree."""
+    count = len(differences)
+    error = np.hypot(differences.std() / np.sqrt(count), 100 / count * metric.startswith("top-1"))
+    return float(differences.mean()), float(error)
+
+
 def bounds(metric: str) -> tuple[float, float]:
     return (-np.inf, np.inf) if metric == OWN_METRIC else (0, 100)
 

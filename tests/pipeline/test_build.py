@@ -11,7 +11,7 @@ from torch import nn
 
 import edgeprune
 from edgeprune import cache, graph
-from edgeprune.pipeline import stages
+from edgeprune.pipeline import assessor, stages
 from edgeprune.records import read_report
 from tests.device.sshd import HOST, serving
 from tests.nets import Net, classifier, conv, stripes
@@ -199,3 +199,16 @@ def test_pruning_and_training_run_on_cuda(build):
     torch.cuda.reset_peak_memory_stats()
     assert build(epochs=2, max_drop=3).passed and build(ratio=None, speedup=1.3, epochs=1).trials
     assert torch.cuda.max_memory_allocated() > 0
+
+
+@pytest.mark.parametrize("max_drop, final_count", [(0.5, 200), (60, 20)])
+def test_a_sample_of_the_held_out_split_decides_only_when_it_is_clear(
+    build, monkeypatch, max_drop, final_count
+):
+    monkeypatch.setattr(assessor.Assessor, "check_baseline", lambda self, seconds: 20)
+    data = [
+        list(zip(*(np.split(part, 10) for part in stripes(200, seed=seed)), strict=True)) for seed in (1, 2)
+    ]
+    report = build(data=tuple(data), max_drop=max_drop)
+    assert [stage.accuracy.count for stage in report.stages] == [final_count, 20, 20, final_count]
+    assert any("20 of 200 held-out" in note for note in report.notes)
