@@ -36,7 +36,7 @@ WORKLOADS = {
         "timm:resnet18.a1_in1k", 160, 300, 2, "160:0:0 144:0:0 160:0.1:2e-3 160:0.25:4e-3 128:0.1:2e-3"
     ),
     "resnet50": Workload(
-        "timm:resnet50.a1_in1k", 160, 600, 1, "160:0:0 144:0:0 128:0:0 112:0:0 160:0.25:1e-3 128:0.1:5e-4"
+        "timm:resnet50.a1_in1k", 160, 600, 2, "160:0:0 144:0:0 128:0:0 112:0:0 160:0.25:5e-4 112:0:1e-4"
     ),
     "mobilenetv2": Workload(
         "timm:mobilenetv2_100.ra_in1k",
@@ -53,8 +53,7 @@ WORKLOADS = {
         300,
         1,
         "32:0:0 28:0:2e-3 32:0.25:4e-3 32:0.5:4e-3",
-        ("--max-drop 2",),
-        tuple(f"--max-drop 2 --seed {seed}" for seed in range(1, 6)),
+        tuple(f"--max-drop 2 --seed {seed}" for seed in range(5)),
     ),
     "deit": Workload("timm:deit_tiny_patch16_224.fb_in1k", 224, 300, 1, "224:0:0 192:0:0 160:0:0"),
 }

@@ -45,7 +45,7 @@ def pruning_notes(recipe: Recipe, dense: Network, pruned: Network) -> list[str]:
     notes = []
     size = working_size(pruned)
     if (patch := patch_of(pruned)) and (site := site_of(dense)):
-        size = tuple(side // patch * site.stride for side in size)
+        size = site.working_size(size, patch)
         notes.append(
             f"Three thin layers, which read patches of {patch}x{patch} pixels, replace "
             f"{', '.join(site.layers)}. --exclude with one of those names forbids that."

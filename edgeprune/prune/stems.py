@@ -49,6 +49,10 @@ class Site(NamedTuple):
     layers: tuple[str, ...]
     stride: int  # From the working size to that value's grid.
 
+    def working_size(self, size: Sequence[int], patch: int) -> tuple[int, ...]:
+        """Of the rest of the network, behind a stem that reads such patches of a picture of that size."""
+        return tuple(side // patch * self.stride for side in size)
+
 
 def site_of(net: Network) -> Site | None:
     """Up to the thinnest tensor that the whole picture passes through, on the first grid that is coarse enough."""

@@ -16,6 +16,7 @@ RATES = [0.012 * RATE_STEP**power for power in range(-2, 3)]
 TRIAL_STEPS, FEWEST_TRIAL_STEPS = 24, 4
 TRIAL_SHARE = 0.04  # The most of the time for each trial.
 UNDERFIT_RATE, TAUGHT_RATE = 0.025, 0.032  # A teacher holds back overfitting, so its floor falls more slowly.
+MAX_TAUGHT_RATE = 0.02  # A trial on a badly damaged classifier likes more than a long training does.
 
 
 def best_rate(
@@ -41,6 +42,8 @@ def best_rate(
     while result(index + step) < result(index):
         index += step
     rate = RATES[index] * RATE_STEP ** _lowest_point(*map(result, (index - 1, index, index + 1)))
+    if lesson.teacher and not answers_everywhere(net):
+        rate = min(rate, MAX_TAUGHT_RATE)
     return _floored(rate, net, lesson)
 
 

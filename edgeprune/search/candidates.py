@@ -18,6 +18,7 @@ from edgeprune.search.latency import LatencyModel
 # The share of the damage that outlasts training: of a smaller picture, whose detail is gone, of a fitted stem, and
 # at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
 UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.33, 0.1, 0.22, 0.011
+CROWDED_FREEDOM = 4  # Well under this, the loss that training leaves grows as the weights get fewer.
 FACTORING_GAIN = 1.3  # About where its damage overtakes that of removing more channels.
 
 
@@ -62,7 +63,7 @@ class Candidates:
                 if best is None or hoped < _merit(share, best):
                     best = min(filter(None, (best, self._made(option))), key=partial(_merit, share))
         assert best
-        predicted = self._unmended_cut * self._within(best.front, share).plan.damage
+        predicted = self._lasting(self._within(best.front, share).plan.damage)
         self._compounding = max((best.harm - self._least_harm(best.front)) / (predicted or math.inf), 1)
         return best
 
@@ -114,7 +115,7 @@ class Candidates:
     @cached_property
     def _unmended_cut(self) -> float:
         freedom = self._coach.lesson().freedom(self._coach.dense)
-        return min(UNMENDED_PER_FREEDOM * freedom, UNMENDED_CUT) if self._trains else 1
+        return min(UNMENDED_PER_FREEDOM * freedom, UNMENDED_CUT)
 
     @cached_property
     def _whole_ms(self) -> float:
@@ -127,12 +128,24 @@ class Candidates:
             front.graft.damage if front.graft else 0
         )
 
+    def _lasting(self, damage: float) -> float:
+        """Of a cut's. Once the outputs say nothing, more damage is mostly an offset that a few steps mend."""
+        if not self._trains:
+            return damage
+        blank = self._coach.blank_distance
+        return self._unmended_cut * (blank * math.log1p(damage / blank) if damage > 0 else damage)
+
+    def _crowding(self, net: Network) -> float:
+        return 1 + (CROWDED_FREEDOM / self._coach.lesson().freedom(net)) ** 2 * self._trains
+
     def _expected_harm(self, option: Option, compounding: float) -> float:
-        return self._least_harm(option.front) + self._unmended_cut * compounding * option.plan.damage
+        return self._least_harm(option.front) + compounding * self._lasting(option.plan.damage)
 
     def _harm(self, net: Network, front: Front) -> float:
         uncut = front.loss + (front.graft.damage if front.graft else 0)
-        return self._least_harm(front) + self._unmended_cut * (self._coach.distance(net) - uncut)
+        lasting, present = self._lasting(self._coach.distance(net) - uncut), self._series[0][0].loss
+        crowding = self._crowding(net) / self._crowding(self._net)
+        return self._least_harm(front) + crowding * (present + lasting) - present
 
     def _all_options(self, front: Front) -> list[Option]:
         plans = list(

@@ -13,6 +13,7 @@ from torch import Tensor
 from edgeprune import tasks
 from edgeprune.data import Dataset
 from edgeprune.network import Network
+from edgeprune.network.layers import total_macs
 from edgeprune.prune import stems
 from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
@@ -22,13 +23,15 @@ from edgeprune.recover import team
 from edgeprune.recover.hardware import autocast, placed_to_run, runner, sample_batches
 from edgeprune.recover.matching import with_features
 from edgeprune.recover.objective import Lesson
-from edgeprune.recover.rate import best_rate, untried_rate
+from edgeprune.recover.rate import RATE_STEP, best_rate, untried_rate
 from edgeprune.recover.recalibrate import recalibrate
 from edgeprune.recover.refit import refit
 from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.training import Keep, Length, Masks, fit
 
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
+# The most samples that a search sets aside: more for a small network, which is quick to judge.
+ASIDE_MACS, ASIDE_SAMPLES = 5e11, (2500, 10_000)
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
 TRAINING_COST = 3.5  # Of a sample, over that of scoring it.
@@ -48,8 +51,10 @@ class Coach:
         self.dense, self.task, self.recipe = dense, dataset.task, recipe
         self.limits = Limits.of(dense, alignment, recipe.exclude, recipe.cap)
         # A search decides by the data set aside; a ratio only checks that training did no harm.
-        count = len(dataset.train)
-        aside = min(count // 8, 2500 if recipe.searches else 400)
+        most = (
+            int(np.clip(ASIDE_MACS / max(total_macs(dense), 1), *ASIDE_SAMPLES)) if recipe.searches else 400
+        )
+        aside = min(len(dataset.train) // 8, most)
         rest, self.aside = dataset.train.partition(max(aside, 1), recipe.seed)
         self.teacher = team.replicated(
             Teacher, dense, self.task, rest if len(rest) else self.aside, recipe.temperature
@@ -58,6 +63,7 @@ class Coach:
         self._last: tuple[Network, tasks.Score] | None = None
         self.unseen: float | None = None  # The dense model's score on held-out data.
         self.rate: float | None = None  # For the next round.
+        self.unmended = 0.0  # The share of the distillation loss that the last round's training left.
         self._whole: Length | None = None  # Of all the training.
         self._random = np.random.default_rng(recipe.seed)
 
@@ -130,9 +136,11 @@ class Coach:
         if length.seconds <= 0:
             return student
         trained = fit(student.net, lesson, length, rate or self.rate, self._seed(), masks, keep)
-        self.rate *= LATER_ROUNDS
         # Training on labels may rightly lead away from the dense network, so the score has the last word.
-        better = self.distance(trained) < before or self.drop(trained).points < self.drop(student.net).points
+        after = self.distance(trained)
+        better = after < before or self.drop(trained).points < self.drop(student.net).points
+        self.rate *= LATER_ROUNDS if better else 1 / RATE_STEP
+        self.unmended = after / max(before, 1e-30)
         return student._replace(net=trained) if better else student
 
     @torch.no_grad()
@@ -144,13 +152,24 @@ class Coach:
                 losses.append(self.teacher.match.loss(net(*inputs)[0], wanted))
         return float(torch.stack(losses).mean().nan_to_num(math.inf))
 
+    @cached_property
+    def blank_distance(self) -> float:
+        """That of a network that gives every sample the average answer."""
+        losses = [
+            self.teacher.match.loss([part.mean(0).expand_as(part) for part in wanted], wanted)
+            for _, wanted in self._probes
+        ]
+        return max(float(torch.stack(losses).mean()), 1e-9)
+
     def drop(self, net: Network) -> Drop:
         """The drop to expect on unseen data, where the dense model may do better or worse than on what is set aside."""
         dense = self.dense_score
         losses = dense.soft - self._score(net).soft
         points, error = tasks.mean_and_error(losses, dense.metric)
         unseen = dense.value if self.unseen is None else self.unseen
-        if min(memorised := dense.low - unseen, points) > 0:  # Forgetting that costs nothing there.
+        if dense.low > unseen and points > 0:  # Forgetting what was memorised costs nothing there.
+            gap = dense.value - unseen
+            memorised = gap - (dense.value - dense.low) ** 2 / gap  # Less, the more of it could be luck.
             forgotten = 1 if self._whole and min(self._whole) > 0 else FORGOTTEN_UNTRAINED
             held = math.exp(-points / memorised)
             points -= forgotten * memorised * (1 - held)

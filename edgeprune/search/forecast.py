@@ -9,6 +9,7 @@ from edgeprune.search.coach import Drop
 AIMED_MARGIN, NEEDED_MARGIN = 1.2, 0.7
 # The points lost fall as this power of the training. With one unit added, they rise as this power of the speed.
 TRAINING_POWER, SPEED_POWER = 0.42, 1.4
+USUAL_MENDING = 0.25  # Of the distillation loss, in a round. After one that mends less, less is expected.
 MAX_STEP, MIN_STEP = 2, 1.04
 TOLERATED_STEP = 1.08  # A model that is this little too fast is trained on, which the margin mostly covers.
 # Nothing can mend a last cut that goes too far, and with no earlier model to fall back on all the gain is lost.
@@ -26,14 +27,16 @@ def next_aim(
     shares: Sequence[float],
     allowed: float,
     unit: float,
-    trains: bool,
+    unmended: float,
 ) -> tuple[int | None, float]:
     """Which round's model to go on from, or None for the dense one, and the latency to cut it to.
 
     `seen` is each round's latency and drop so far, and `shares` each round's share of the training then left.
+    `unmended` is the share of the distillation loss that the latest round's training left.
     Channels cannot be put back, so after a cut that went too far the start is an earlier model, with less training.
     """
     left = [math.prod(1 - share for share in shares[:count]) for count in range(len(seen) + 1)]
+    training_power = TRAINING_POWER * min(max(1 - unmended, 0) / USUAL_MENDING, 1)
 
     powers: tuple[float, float] = 1, 1  # Of a step forwards, and of one back.
     if len(seen) == len(shares) - 1:
@@ -46,7 +49,7 @@ def next_aim(
     def aim(index: int, inherited: float) -> float:
         """By the evidence of that round, for a start with that much training."""
         (ms, drop), floor = seen[index], max(unit / 3, 1e-9)
-        kept = (trained(index) / (inherited + left[-1])) ** TRAINING_POWER if trains else 1
+        kept = (trained(index) / (inherited + left[-1])) ** training_power
         expected = drop.points - max(drop.points, allowed / 2) * (1 - kept)
         room = max(_limit(drop, allowed, AIMED_MARGIN) + unit, floor) / max(expected + unit, floor)
         return ms / min(room ** (powers[room < 1] / SPEED_POWER), MAX_STEP)

@@ -91,6 +91,6 @@ def _wider_patches(coach: Coach, net: Network) -> Iterator[Network]:
 def _with_stems(coach: Coach, net: Network, graft: Graft) -> Iterator[Front]:
     full, now, stride = shape_of(inputs_of(net)[0])[2:], working_size(net), graft.site.stride
     for patch in _patches(coach, math.ceil(stride * full[0] / now[0])):
-        size = tuple(side // patch * stride for side in full)
+        size = graft.site.working_size(full, patch)
         if sized := net if size == now else resized(net, size):
             yield Front(coach, sized, graft, patch)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from edgeprune.prune.survey import Student
 from edgeprune.search.candidates import Candidate, Candidates
@@ -77,7 +77,8 @@ class Search:
         attempts = self.rounds.attempts
         seen = [(self._standing(attempt)[1], attempt.drop) for attempt in attempts]
         unit = allowed / 2 if self.coach.task.metric else 1
-        start, goal_ms = next_aim(seen, self.latency.dense_ms, shares, allowed, unit, self.schedule.trains)
+        unmended = self.coach.unmended if self.schedule.trains else 1
+        start, goal_ms = next_aim(seen, self.latency.dense_ms, shares, allowed, unit, unmended)
         student, now_ms = self._standing(None if start is None else attempts[start])
         if start is not None and goal_ms >= now_ms / MIN_STEP:
             return student, now_ms
@@ -112,10 +113,13 @@ class Search:
         loss_per_point = self.coach.distance(chosen.student.net) / max(drop.points, drop.error, 1e-9)
         epochs = min(self.schedule.epochs, self.schedule.seconds / self.coach.epoch_seconds())
         harm = allowed * loss_per_point * (min(epochs / AMPLE_EPOCHS, 1) ** TRAINING_POWER if epochs else 1)
-        for cut in (self._dense.best, None):  # Trying the first corrects the prediction for the second.
+
+        def moved(candidate: Candidate, cut: Callable[[float], Candidate]) -> Candidate:
             share = min(max(self._dense.share_at(harm), DEEPEST_SHARE), MILDEST_SHARE)
-            if abs(math.log(share / chosen.share)) > math.log(MIN_STEP):
-                chosen = (cut or chosen.again)(share)
+            return cut(share) if abs(math.log(share / candidate.share)) > math.log(MIN_STEP) else candidate
+
+        chosen = moved(chosen, self._dense.best)  # Trying a cut corrects the prediction for the next.
+        chosen = moved(chosen, chosen.again)
         return self._refined(self._dense, chosen, chosen.share).student
 
     def _corrected(

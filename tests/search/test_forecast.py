@@ -8,13 +8,18 @@ from edgeprune.search.forecast import MAX_STEP, MIN_STEP, holds, next_aim
 SHARES = (0.2, 0.35, 1.0)
 
 
-def aim(*seen, trains=True):
-    return next_aim([(ms, Drop(points, 0.3)) for ms, points in seen], 10, SHARES, 2, 1, trains)
+def aim(*seen, unmended=0.5):
+    return next_aim([(ms, Drop(points, 0.3)) for ms, points in seen], 10, SHARES, 2, 1, unmended)
 
 
 def test_an_early_round_is_credited_with_the_training_to_come():
     assert aim((4, 2.2))[0] == 0 and aim((4, 2.2))[1] < 4
-    assert aim((4, 2.2), trains=False)[0] is None and aim((4, 2.2), trains=False)[1] > 4
+
+
+@pytest.mark.parametrize("unmended", [0.97, 1, 1.3])
+def test_training_that_has_mended_little_is_not_counted_on(unmended):
+    start, ms = aim((4, 2.2), unmended=unmended)
+    assert start is None and ms > 4
 
 
 def test_a_cut_that_went_too_far_is_made_again_from_the_last_model_that_is_slow_enough():
