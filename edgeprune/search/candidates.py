@@ -19,6 +19,7 @@ from edgeprune.search.latency import LatencyModel
 # at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
 UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.33, 0.1, 0.22, 0.011
 CROWDED_FREEDOM = 4  # Well under this, the loss that training leaves grows as the weights get fewer.
+NEAR = 0.93
 FACTORING_GAIN = 1.3  # About where its damage overtakes that of removing more channels.
 
 
@@ -66,6 +67,11 @@ class Candidates:
         predicted = self._lasting(self._within(best.front, share).plan.damage)
         self._compounding = max((best.harm - self._least_harm(best.front)) / (predicted or math.inf), 1)
         return best
+
+    def near(self, share: float) -> Candidate:
+        """The best within that share or, where the steps are coarse, one a little over it that is nearer."""
+        within = self.best(share)
+        return within if within.share > share * NEAR else self.best(share**2 / within.share)
 
     def share_at(self, harm: float) -> float:
         """The least share of the latency that is expected to cost no more than that."""

@@ -36,6 +36,9 @@ TEACHER_SHARE = 0.25  # The most of the training time that the dense network's p
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
 TRAINING_COST = 3.5  # Of a sample, over that of scoring it.
 FORGOTTEN_UNTRAINED = 0.6  # The share of what was memorised that a cut alone can lose. Training loses it all.
+FORGETTING_BEND = (
+    0.125  # What is held falls a little faster than exponentially. Fitted to ResNet-20 on CIFAR-10.
+)
 LATER_ROUNDS = 0.9  # Of the last round's learning rate.
 
 
@@ -171,7 +174,7 @@ class Coach:
             gap = dense.value - unseen
             memorised = gap - (dense.value - dense.low) ** 2 / gap  # Less, the more of it could be luck.
             forgotten = 1 if self._whole and min(self._whole) > 0 else FORGOTTEN_UNTRAINED
-            held = math.exp(-points / memorised)
+            held = math.exp(-(lost := points / memorised) - FORGETTING_BEND * lost**2)
             points -= forgotten * memorised * (1 - held)
             error *= 1 - forgotten * held / 2  # The credit takes up noise too, but is itself unsure.
         elif unseen > dense.value and dense.soft.var():  # Hard samples leave less to lose: regress that out.

@@ -83,7 +83,8 @@ class Search:
         if start is not None and goal_ms >= now_ms / MIN_STEP:
             return student, now_ms
         candidates, share = self._candidates(student), min(goal_ms / now_ms, 1 / MIN_STEP)
-        return self._refined(candidates, candidates.best(share), share).student, None
+        candidate = candidates.near(share)
+        return self._refined(candidates, candidate, max(share, candidate.share)).student, None
 
     def _standing(self, attempt: Attempt | None) -> tuple[Student, float]:
         if attempt is None:
