@@ -19,7 +19,7 @@ from edgeprune.search.latency import LatencyModel
 # at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
 UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.33, 0.1, 0.22, 0.011
 CROWDED_FREEDOM = 4  # Well under this, the loss that training leaves grows as the weights get fewer.
-NEAR = 0.93
+NEAR = 0.93  # Of the share that was asked for.
 FACTORING_GAIN = 1.3  # About where its damage overtakes that of removing more channels.
 
 
@@ -71,7 +71,8 @@ class Candidates:
     def near(self, share: float) -> Candidate:
         """The best within that share or, where the steps are coarse, one a little over it that is nearer."""
         within = self.best(share)
-        return within if within.share > share * NEAR else self.best(share**2 / within.share)
+        over = min((one.share for one in self._options(within.front) if one.share > share), default=math.inf)
+        return within.again(over) if within.share / share < min(NEAR, share / over) else within
 
     def share_at(self, harm: float) -> float:
         """The least share of the latency that is expected to cost no more than that."""

@@ -62,6 +62,7 @@ def test_a_training_that_goes_wrong_gives_back_its_start(trained, stripes_file, 
     student = coach.repair(halved(coach))
     monkeypatch.setattr(coaching, "best_rate", lambda *_: 1e3)
     assert coach.tune(student, Length(epochs=0.5)).net is student.net
+    assert coach.rate < 500 and coach.unmended > 1
 
 
 def test_masks_hold_through_training(trained, stripes_file):
@@ -141,7 +142,7 @@ def test_wide_features_are_cut_to_their_leading_axes():
     assert leading_axes(features[:1], torch.zeros(32, 10)) is None
 
 
-@pytest.mark.parametrize("ideal", [0.005, 0.007, 0.02])
+@pytest.mark.parametrize("ideal", [0.005, 0.007, 0.018, 0.05])
 def test_the_rate_is_found_between_those_that_are_tried(trained, stripes_file, monkeypatch, ideal):
     monkeypatch.setattr(rate, "fit", lambda net, lesson, length, tried, seed, masks: tried)
     monkeypatch.setattr(rate, "TAUGHT_RATE", 0)
@@ -149,4 +150,4 @@ def test_the_rate_is_found_between_those_that_are_tried(trained, stripes_file, m
     found = rate.best_rate(
         coach.dense, coach.lesson(), Length(epochs=1), lambda tried: np.log(tried / ideal) ** 2, 0
     )
-    assert found == pytest.approx(ideal)
+    assert found == pytest.approx(min(ideal, rate.MAX_TAUGHT_RATE))

@@ -9,6 +9,7 @@ from edgeprune.cache import Shelf
 from edgeprune.network.layers import fold_batch_norms, total_macs
 from edgeprune.prune import stems
 from edgeprune.recipe import Recipe
+from edgeprune.search.candidates import Candidates
 from edgeprune.search.coach import Coach
 from edgeprune.search.goals import Search
 from edgeprune.search.latency import LatencyModel
@@ -73,8 +74,10 @@ def test_what_was_only_memorised_is_not_counted_as_lost(trained, stripes_file):
     search, _ = search_on_a_device_double(trained, stripes_file, epochs=1)
     coach, net = search.coach, search._dense.best(0.05).student.net
     lost = coach.drop(net).points
-    coach.unseen = coach.dense_score.low - 5
-    assert lost > 10 and lost - 5 < coach.drop(net).points < lost - 4
+    coach.unseen = coach.dense_score.value - 20
+    assert lost > 50 and lost - 20 < coach.drop(net).points < lost - 18
+    coach.unseen = coach.dense_score.low + 0.1  # A gap that could be luck.
+    assert coach.drop(net).points == lost
 
 
 def test_a_hard_sample_set_aside_does_not_hide_what_is_lost(trained, stripes_file, monkeypatch):
@@ -87,3 +90,34 @@ def test_a_hard_sample_set_aside_does_not_hide_what_is_lost(trained, stripes_fil
     assert coach.drop(None).points == pytest.approx(80 - 78)
     coach.unseen = 90
     assert coach.drop(None).points == pytest.approx(90 - (0.9 * 90 + 0.3 * 10))
+
+
+def test_damage_past_that_of_a_blank_answer_counts_for_less_only_with_training(trained, stripes_file):
+    trains, untrained = (search_on_a_device_double(trained, stripes_file, epochs)[0] for epochs in (1, 0))
+    blank = trains.coach.blank_distance
+    slight, ruinous = (trains._dense._lasting(blank * times) / times for times in (0.01, 3))
+    assert 0 < ruinous < slight / 2
+    assert untrained._dense._lasting(3 * blank) == 3 * blank
+
+
+def test_of_two_cuts_with_equal_damage_a_small_network_prefers_the_one_with_more_weights(
+    trained, stripes_file, monkeypatch
+):
+    search, _ = search_on_a_device_double(trained, stripes_file, epochs=1)
+    candidates = search._dense
+    mild, deep = candidates.best(0.8), candidates.best(0.2)
+    monkeypatch.setattr(search.coach, "distance", lambda net: 1.0)
+    assert candidates._harm(deep.student.net, mild.front) > 1.2 * candidates._harm(
+        mild.student.net, mild.front
+    )
+
+
+@pytest.mark.parametrize("share, nearest", [(0.78, 0.8), (0.45, 0.4), (0.41, 0.4)])
+def test_the_nearer_of_two_coarse_cuts_is_taken(share, nearest):
+    def at(limit):
+        return SimpleNamespace(
+            share=max(step for step in (0.4, 0.8, 1) if step <= limit), front=None, again=at
+        )
+
+    double = SimpleNamespace(best=at, _options=lambda front: list(map(at, (1, 0.8, 0.4))))
+    assert Candidates.near(double, share).share == nearest
