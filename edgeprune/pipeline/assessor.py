@@ -17,7 +17,7 @@ from edgeprune.records import Accuracy, Speed, Stage, StageName
 
 MIN_SAMPLES = 500  # A time budget may shorten the held-out split, but not below this.
 TRIAL_SAMPLES, CHECKED_SAMPLES = 16, 256
-SURE_ERRORS = 2.5
+SURE_ERRORS = 2.5  # Standard errors from the goal, past which a sample decides.
 
 
 class Version(NamedTuple):

@@ -136,7 +136,7 @@ class Stages:
         scope = f"To keep to the time budget, accuracy is on {sampled} of {whole} held-out samples"
         ends: dict[StageName, Version] = {name: self.versions[name] for name in ("baseline", "final")}
         if allowed is not None and assessor.in_doubt(ends["baseline"].score, ends["final"].score, allowed):
-            scope += ". That was too close to the goal to tell, so the baseline and the final model took all"
+            scope += ". That was too close to the goal to tell, so the baseline and the final model were scored on all"
             assessor.limit(whole)
             for name, version in ends.items():
                 self.score(name, version.path, version.precision, version.plain)

@@ -69,7 +69,7 @@ class Candidates:
         return best
 
     def near(self, share: float) -> Candidate:
-        """The best within that share or, where the steps are coarse, one a little over it that is nearer."""
+        """The best within that share or, where the steps are coarse, the next milder cut if it is nearer."""
         within = self.best(share)
         over = min((one.share for one in self._options(within.front) if one.share > share), default=math.inf)
         return within.again(over) if within.share / share < min(NEAR, share / over) else within

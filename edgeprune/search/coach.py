@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +27,7 @@ from edgeprune.recover.recalibrate import recalibrate
 from edgeprune.recover.refit import refit
 from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.training import Keep, Length, Masks, fit
+from edgeprune.search.drop import Drop, expected_drop
 
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 # The most samples that a search sets aside: more for a small network, which is quick to judge.
@@ -35,18 +35,7 @@ ASIDE_MACS, ASIDE_SAMPLES = 5e11, (2500, 10_000)
 TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
 TRAINING_COST = 3.5  # Of a sample, over that of scoring it.
-FORGOTTEN_UNTRAINED = 0.6  # The share of what was memorised that a cut alone can lose. Training loses it all.
-FORGETTING_BEND = (
-    0.125  # What is held falls a little faster than exponentially. Fitted to ResNet-20 on CIFAR-10.
-)
 LATER_ROUNDS = 0.9  # Of the last round's learning rate.
-
-
-class Drop(NamedTuple):
-    """Points lost against the dense network on the training data set aside, with the standard error."""
-
-    points: float
-    error: float
 
 
 class Coach:
@@ -54,10 +43,8 @@ class Coach:
         self.dense, self.task, self.recipe = dense, dataset.task, recipe
         self.limits = Limits.of(dense, alignment, recipe.exclude, recipe.cap)
         # A search decides by the data set aside; a ratio only checks that training did no harm.
-        most = (
-            int(np.clip(ASIDE_MACS / max(total_macs(dense), 1), *ASIDE_SAMPLES)) if recipe.searches else 400
-        )
-        aside = min(len(dataset.train) // 8, most)
+        judgeable = int(np.clip(ASIDE_MACS / max(total_macs(dense), 1), *ASIDE_SAMPLES))
+        aside = min(len(dataset.train) // 8, judgeable if recipe.searches else 400)
         rest, self.aside = dataset.train.partition(max(aside, 1), recipe.seed)
         self.teacher = team.replicated(
             Teacher, dense, self.task, rest if len(rest) else self.aside, recipe.temperature
@@ -139,8 +126,8 @@ class Coach:
         if length.seconds <= 0:
             return student
         trained = fit(student.net, lesson, length, rate or self.rate, self._seed(), masks, keep)
-        # Training on labels may rightly lead away from the dense network, so the score has the last word.
         after = self.distance(trained)
+        # Training on labels may rightly lead away from the dense network, so the score has the last word.
         better = after < before or self.drop(trained).points < self.drop(student.net).points
         self.rate *= LATER_ROUNDS if better else 1 / RATE_STEP
         self.unmended = after / max(before, 1e-30)
@@ -165,22 +152,8 @@ class Coach:
         return max(float(torch.stack(losses).mean()), 1e-9)
 
     def drop(self, net: Network) -> Drop:
-        """The drop to expect on unseen data, where the dense model may do better or worse than on what is set aside."""
-        dense = self.dense_score
-        losses = dense.soft - self._score(net).soft
-        points, error = tasks.mean_and_error(losses, dense.metric)
-        unseen = dense.value if self.unseen is None else self.unseen
-        if dense.low > unseen and points > 0:  # Forgetting what was memorised costs nothing there.
-            gap = dense.value - unseen
-            memorised = gap - (dense.value - dense.low) ** 2 / gap  # Less, the more of it could be luck.
-            forgotten = 1 if self._whole and min(self._whole) > 0 else FORGOTTEN_UNTRAINED
-            held = math.exp(-(lost := points / memorised) - FORGETTING_BEND * lost**2)
-            points -= forgotten * memorised * (1 - held)
-            error *= 1 - forgotten * held / 2  # The credit takes up noise too, but is itself unsure.
-        elif unseen > dense.value and dense.soft.var():  # Hard samples leave less to lose: regress that out.
-            slope = np.mean((dense.soft - dense.soft.mean()) * losses) / dense.soft.var()
-            points += float(np.clip(slope, 0, 1)) * (unseen - dense.value)
-        return Drop(points, error)
+        trains = self._whole is not None and min(self._whole) > 0
+        return expected_drop(self.dense_score, self._score(net), self.unseen, trains)
 
     def epoch_seconds(self) -> float:
         """About how long a pass over the data would take to train the network that was last scored."""

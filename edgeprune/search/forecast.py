@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from edgeprune.search.coach import Drop
+from edgeprune.search.drop import Drop
 
 # Standard errors kept in hand. A cut aims for more than a model needs, so that noise seldom wastes its training.
 AIMED_MARGIN, NEEDED_MARGIN = 1.2, 0.7

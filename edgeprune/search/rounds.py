@@ -14,7 +14,8 @@ from edgeprune.network.layers import total_macs
 from edgeprune.network.store import described, rebuilt
 from edgeprune.prune.survey import Student
 from edgeprune.recover.training import Checkpoint, Length
-from edgeprune.search.coach import Coach, Drop
+from edgeprune.search.coach import Coach
+from edgeprune.search.drop import Drop
 from edgeprune.search.schedule import Schedule
 
 _TRAINING = "training"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgeprune.search import forecast
-from edgeprune.search.coach import Drop
+from edgeprune.search.drop import Drop
 from edgeprune.search.forecast import MAX_STEP, MIN_STEP, holds, next_aim
 
 SHARES = (0.2, 0.35, 1.0)
