@@ -36,7 +36,12 @@ WORKLOADS = {
         "timm:resnet18.a1_in1k", 160, 300, 2, "160:0:0 144:0:0 160:0.1:2e-3 160:0.25:4e-3 128:0.1:2e-3"
     ),
     "resnet50": Workload(
-        "timm:resnet50.a1_in1k", 160, 600, 2, "160:0:0 144:0:0 128:0:0 112:0:0 160:0.25:1e-3 128:0.1:5e-4"
+        "timm:resnet50.a1_in1k",
+        160,
+        600,
+        2,
+        "160:0:0 144:0:0 128:0:0 112:0:0 128:0.1:5e-4",
+        ("--max-drop 2",),
     ),
     "mobilenetv2": Workload(
         "timm:mobilenetv2_100.ra_in1k",
@@ -44,8 +49,7 @@ WORKLOADS = {
         600,
         1,
         "160:0:0 144:0:0 128:0:5e-4 160:0.1:1e-3",
-        ("--max-drop 2", "--max-drop 2 --seed 1"),
-        ("--ratio 0 --epochs 0", "--speedup 2", "--latency-ms 0.5"),
+        checks=("--ratio 0 --epochs 0", "--speedup 2", "--latency-ms 0.5"),
     ),
     "resnet20": Workload(
         "resnet20",

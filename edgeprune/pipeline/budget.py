@@ -16,7 +16,7 @@ from edgeprune.search.schedule import Schedule
 
 # For the baseline's pass over the held-out split. With an accuracy to check, a whole pass is worth more: a sample
 # that leaves the verdict in doubt has to be followed by one.
-SCORING_SHARE, WHOLE_SCORING_SHARE = 0.07, 0.2
+SCORING_SHARE, WHOLE_SCORING_SHARE = 0.07, 0.14
 QUANTIZING_SHARE, QUANTIZING_SECONDS = 0.08, 20
 MEASURING_SECONDS = 3.0
 # Quantization-aware training: its share beside pruning, its time where there is no budget, and its most.
