@@ -16,7 +16,8 @@ RATES = [0.012 * RATE_STEP**power for power in range(-2, 3)]
 TRIAL_STEPS, FEWEST_TRIAL_STEPS = 24, 4
 TRIAL_SHARE = 0.04  # The most of the time for each trial.
 UNDERFIT_RATE, TAUGHT_RATE = 0.025, 0.032  # A teacher holds back overfitting, so its floor falls more slowly.
-MAX_TAUGHT_RATE = 0.02  # A trial on a badly damaged classifier likes more than a long training does.
+# A trial on a badly damaged classifier likes more than a training of this many steps does.
+MAX_TAUGHT_RATE, LONG_STEPS = 0.02, 1000
 
 
 def best_rate(
@@ -28,7 +29,8 @@ def best_rate(
     masks: Mapping[str, Tensor] | None = None,
 ) -> float:
     """Climbs from the middle rate towards the one whose trial ends with the least `loss`."""
-    steps = max(FEWEST_TRIAL_STEPS, min(TRIAL_STEPS, length.epochs * lesson.steps_per_epoch / 4))
+    whole_steps = length.epochs * lesson.steps_per_epoch
+    steps = max(FEWEST_TRIAL_STEPS, min(TRIAL_STEPS, whole_steps / 4))
     trial = Length(length.seconds * TRIAL_SHARE, steps / lesson.steps_per_epoch)
 
     @cache
@@ -43,7 +45,7 @@ def best_rate(
         index += step
     rate = RATES[index] * RATE_STEP ** _lowest_point(*map(result, (index - 1, index, index + 1)))
     if lesson.teacher and not answers_everywhere(net):
-        rate = min(rate, MAX_TAUGHT_RATE)
+        rate = min(rate, MAX_TAUGHT_RATE * math.sqrt(max(LONG_STEPS / whole_steps, 1)))
     return _floored(rate, net, lesson)
 
 

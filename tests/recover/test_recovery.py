@@ -147,7 +147,8 @@ def test_the_rate_is_found_between_those_that_are_tried(trained, stripes_file, m
     monkeypatch.setattr(rate, "fit", lambda net, lesson, length, tried, seed, masks: tried)
     monkeypatch.setattr(rate, "TAUGHT_RATE", 0)
     coach = coach_for(trained, stripes_file)
-    found = rate.best_rate(
-        coach.dense, coach.lesson(), Length(epochs=1), lambda tried: np.log(tried / ideal) ** 2, 0
+    short, long = (
+        rate.best_rate(coach.dense, coach.lesson(), length, lambda tried: np.log(tried / ideal) ** 2, 0)
+        for length in (Length(epochs=1), Length(epochs=100))
     )
-    assert found == pytest.approx(min(ideal, rate.MAX_TAUGHT_RATE))
+    assert (short, long) == pytest.approx((ideal, min(ideal, rate.MAX_TAUGHT_RATE)))
