@@ -57,6 +57,7 @@ class Device:
         self._lacks = lacks(self.target, facts, remote=link.host is not None)
         self.is_local = link.host is None
         self.can_run = not self._lacks
+        self.saturates = facts.sums_in_16_bits and not self.target.reduce_range
         builds_without_gpu = facts.fits(target) and {"numpy", "tensorrt_rtx"} <= facts.versions.keys()
         self.can_build = builds_without_gpu or (self.can_run and target.runtime != "onnxruntime")
         self.notes = self._notes(target)

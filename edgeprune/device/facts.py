@@ -49,6 +49,10 @@ class Facts(BaseModel):
         return self.board or (self.gpu.name if self.gpu else self.cpu)
 
     @property
+    def sums_in_16_bits(self) -> bool:
+        return self.machine != "arm64" and not self.cpu_flags & _VNNI
+
+    @property
     def jetpack(self) -> tuple[str, str] | None:
         """The JetPack release, and the TensorRT that it ships."""
         l4t = numbers(self.l4t or "0")
@@ -73,9 +77,7 @@ def resolve(target: Target, facts: Facts) -> Target:
         return _for_gpu(_for_board(target, facts), facts)
     if "reduce_range" in target.model_fields_set:
         return target
-    return target.model_copy(
-        update={"reduce_range": facts.machine != "arm64" and not facts.cpu_flags & _VNNI}
-    )
+    return target.model_copy(update={"reduce_range": facts.sums_in_16_bits})
 
 
 def _for_board(target: Target, facts: Facts) -> Target:

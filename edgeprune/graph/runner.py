@@ -24,8 +24,9 @@ class Runner:
         )
         # Idle threads that spin would take the cores from whatever runs between two calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if _has_signed_quantizers(model):
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        # An x86 host without VNNI would saturate on 8-bit weights that are meant for another CPU.
+        exact = "disable_quant_qdq" if _has_signed_quantizers(model) else "x64quantprecision"
+        options.add_session_config_entry(f"session.{exact}", "1")
         try:
             self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no other base class

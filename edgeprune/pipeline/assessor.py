@@ -99,11 +99,12 @@ class Assessor:
     @contextmanager
     def _running(self, path: Path, precision: str) -> Iterator[Run]:
         """On the target, unless the host gives the very same answers with all of its cores."""
-        same_here = self.device.target.runtime == "onnxruntime" and self.device.is_local
-        if precision == "fp32" or same_here or not self.device.can_run:
+        device = self.device
+        same_here = device.target.runtime == "onnxruntime" and device.is_local and not device.saturates
+        if precision == "fp32" or same_here or not device.can_run:
             yield graph.Runner(graph.load(path))
         else:
-            with self.device.open(path, self.batch_size) as session:
+            with device.open(path, self.batch_size) as session:
                 yield session.run
 
 
