@@ -18,6 +18,7 @@ from edgeprune.records import Accuracy, Speed, Stage, StageName
 MIN_SAMPLES = 500  # A time budget may shorten the held-out split, but not below this.
 TRIAL_SAMPLES, CHECKED_SAMPLES = 16, 256
 SURE_ERRORS = 2.5  # Standard errors from the goal, past which a sample decides.
+SAMPLE_GROWTH, REMEMBERED_BYTES = 1.3, 1 << 26
 
 
 class Version(NamedTuple):
@@ -35,6 +36,7 @@ class Assessor:
         self.whole = dataset.val  # `val` may be a sample of it.
         self._plain = baseline
         self._reference = tasks.Remembered(lambda inputs: self._baseline(inputs))
+        self._answers: dict[Path, tasks.Remembered] = {}  # For a sample that may yet have to grow.
 
     @cached_property
     def _baseline(self) -> graph.Runner:
@@ -58,7 +60,12 @@ class Assessor:
         return max(MIN_SAMPLES, math.floor(seconds * len(trial) / (time.monotonic() - started)))
 
     def limit(self, count: int) -> None:
-        self.val = self.whole.sample(count, 0) if count < len(self.whole) else self.whole
+        if count < len(self.whole):
+            self.val = self.whole.sample(count, 0)
+
+    def grow(self) -> None:
+        """The larger sample starts with the smaller, whose answers are kept."""
+        self.val = self.whole.sample(math.ceil(len(self.val) * SAMPLE_GROWTH), 0)
 
     def in_doubt(self, before: tasks.Score, after: tasks.Score, allowed: float) -> bool:
         """Whether the whole split could put the drop on the other side of `allowed` from the sample."""
@@ -67,6 +74,9 @@ class Assessor:
 
     def version(self, path: Path, precision: str, plain: onnx.ModelProto) -> Version:
         with self._running(path, precision) as run:
+            if self.val is not self.whole:
+                answers = self._answers.setdefault(path, tasks.Remembered(run, REMEMBERED_BYTES))
+                answers.run, run = run, answers
             return Version(path, precision, plain, tasks.evaluate(run, self.val, self.task, self._reference))
 
     def stages(self, versions: Mapping[StageName, Version], seconds: float) -> list[Stage]:

@@ -128,18 +128,22 @@ class Stages:
         return [Stage(**stage) for stage in stages]
 
     def settled(self, stages: list[Stage]) -> list[Stage]:
-        """Where a sample of the held-out split leaves the verdict in doubt, all of it decides, whatever the time."""
-        assessor, allowed = self.assessor, self.recipe.allowed_drop
+        """Where a sample of the held-out split leaves the verdict in doubt, more of it decides, whatever the time."""
+        assessor, allowed, versions = self.assessor, self.recipe.allowed_drop, self.versions
         sampled, whole = len(assessor.val), len(assessor.whole)
         if sampled == whole:
             return stages
         scope = f"To keep to the time budget, accuracy is on {sampled} of {whole} held-out samples"
-        ends: dict[StageName, Version] = {name: self.versions[name] for name in ("baseline", "final")}
-        if allowed is not None and assessor.in_doubt(ends["baseline"].score, ends["final"].score, allowed):
-            scope += ". That was too close to the goal to tell, so the baseline and the final model were scored on all"
-            assessor.limit(whole)
-            for name, version in ends.items():
-                self.score(name, version.path, version.precision, version.plain)
+        while allowed is not None and assessor.in_doubt(
+            versions["baseline"].score, versions["final"].score, allowed
+        ):
+            assessor.grow()
+            for name in ("baseline", "final"):
+                self.score(name, *versions[name][:3])
+        if len(assessor.val) > sampled:
+            scope += (
+                f". That was too close to call, so the baseline and the final model got {len(assessor.val)}"
+            )
         self._notes.append(f"{scope}.")
         return [
             one.model_copy(update={"accuracy": assessor.accuracy(self.versions[one.name])}) for one in stages

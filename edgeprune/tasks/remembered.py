@@ -1,4 +1,4 @@
-"""A reference model that answers each batch once, however many models are scored against it."""
+"""A model that answers each batch once, however often it is scored or others are scored against it."""
 
 import hashlib
 
@@ -8,15 +8,14 @@ MAX_BYTES = 1 << 29
 
 
 class Remembered:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, max_bytes: int = MAX_BYTES) -> None:
+        self.run, self._room = run, max_bytes
         self._answers: dict[tuple, Arrays] = {}
-        self._bytes = 0
 
     def __call__(self, inputs: Arrays) -> Arrays:
         key = tuple(hashlib.sha256(array.ravel("K").data).digest() for array in inputs)
-        outputs = self._answers.get(key) or self._run(inputs)
-        if key not in self._answers and self._bytes < MAX_BYTES:
+        outputs = self._answers.get(key) or self.run(inputs)
+        if key not in self._answers and self._room > 0:
             self._answers[key] = outputs
-            self._bytes += sum(output.nbytes for output in outputs)
+            self._room -= sum(output.nbytes for output in outputs)
         return outputs
