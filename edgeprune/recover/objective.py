@@ -24,7 +24,8 @@ from edgeprune.recover.teacher import Teacher
 from edgeprune.recover.views import View, Views
 from edgeprune.tasks.losses import label_loss
 
-FEATURE_WEIGHT, MAX_FEATURE_WEIGHT = 8, 100.0
+FEATURE_WEIGHT = 8
+MAX_FEATURE_WEIGHTS = 15.0, 100.0  # In a very short training, and in an ample one.
 FIT_BATCHES, MAX_FIT_VALUES = 8, 1 << 24
 
 
@@ -37,6 +38,7 @@ class Lesson(NamedTuple):
     batch_size: int
     teacher: Teacher | None = None
     distill_weight: float = 0  # The labels get the rest.
+    ample: float = 1  # The length of all the training, as a share of an ample one.
     penalty: Callable[[Network], Tensor] | None = None
     alone: bool = False  # Whether this process trains by itself, even in a team.
 
@@ -61,10 +63,9 @@ class Objective(nn.Module):
         super().__init__()
         self.lesson, self.size = lesson, shape_of(outputs_of(net)[0])[2:]
         self.net = placed_for_gradients(with_features(net, lesson.task))
-        # Features hold back overfitting, but take room that a small network needs for its outputs.
-        self.feature_weight = min(
-            FEATURE_WEIGHT * lesson.freedom(net), 1 if answers_everywhere(net) else MAX_FEATURE_WEIGHT
-        )
+        # Features hold back overfitting, but take room and steps that a small network or a short training needs.
+        most = 1 if answers_everywhere(net) else np.interp(lesson.ample, (0.15, 1), MAX_FEATURE_WEIGHTS)
+        self.feature_weight = min(FEATURE_WEIGHT * lesson.freedom(net), float(most))
         self.matches = nn.ModuleList()
         self.teacher = lesson.teacher if lesson.distill_weight else None
         if self.teacher:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from edgeprune.recover.hardware import fast_dtype
 
-MAX_ROTATED = 1024  # A longer axis keeps its own basis: its eigenvectors would cost more than they save.
+# For outputs, kernel positions and inputs. A longer axis keeps its own basis: turning it costs more than it saves.
+MAX_ROTATED = (256, 1024, 1024)
 OBSERVE_EVERY, REBASE_EVERY = 4, 48
 
 
@@ -53,7 +54,9 @@ class _Weight:
         values = self._as_cube(parameter.detach())
         self.update = torch.zeros(values.shape, device=values.device)
         is_matrix = values.shape[0] > 1 and values.shape[2] > 1
-        self.axes = [axis for axis, size in enumerate(values.shape) if is_matrix and 1 < size <= MAX_ROTATED]
+        self.axes = [
+            axis for axis, size in enumerate(values.shape) if is_matrix and 1 < size <= MAX_ROTATED[axis]
+        ]
         self.dtype = (
             torch.bfloat16 if self.axes and fast_dtype(values.device) == torch.bfloat16 else torch.float32
         )

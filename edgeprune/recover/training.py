@@ -58,6 +58,13 @@ def fit(
     return team.together(_fit, Checkpoint(net, length, rate), lesson, seed, masks, keep=keep)
 
 
+def halfway(start: Network, trained: Network) -> Network:
+    net = clone(trained)
+    for name, weight in net.named_parameters():
+        weight.data.lerp_(start.get_parameter(name).data, 0.5)
+    return net
+
+
 def _fit(start: Checkpoint, lesson: Lesson, seed: int, masks: Masks, keep: Keep | None = None) -> Network:
     started = time.monotonic()
     due = started + CHECKPOINT_SECONDS

@@ -1,5 +1,6 @@
 """The best cut of a surveyed network for a given latency, over widths, blocks, stems and working resolutions."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import cache, cached_property, partial
@@ -12,11 +13,13 @@ from edgeprune.network import Network
 from edgeprune.prune.allocation import Plan, allowed_counts
 from edgeprune.prune.survey import Student
 from edgeprune.search.coach import Coach
+from edgeprune.search.forecast import TRAINING_POWER
 from edgeprune.search.fronts import Front, fronts_of
 from edgeprune.search.latency import LatencyModel
 
-# The share of the damage that outlasts training: of a smaller picture, whose detail is gone, of a fitted stem, and
-# at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
+# The share of the damage that outlasts ample training: of a smaller picture, whose detail is gone, of a fitted stem,
+# and at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
+# What can be mended of a smaller picture takes few steps, so its share grows more slowly as training gets short.
 UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.33, 0.1, 0.22, 0.011
 CROWDED_FREEDOM = 4  # Well under this, the loss that training leaves grows as the weights get fewer.
 NEAR = 0.93  # Of the share that was asked for.
@@ -48,6 +51,12 @@ class Candidates:
         self._compounding = (
             1.0  # The damage of the last best cut, over the sum of its parts' that was predicted.
         )
+
+    def untrained(self) -> "Candidates":
+        """From the same survey, those that no training will follow."""
+        other = copy.copy(self)
+        other._trains, other._series = False, self._series[:1]
+        return other
 
     def best(self, share: float) -> Candidate:
         """The least harmed candidate within that share of the latency, else the fastest there is.
@@ -122,7 +131,7 @@ class Candidates:
     @cached_property
     def _unmended_cut(self) -> float:
         freedom = self._coach.lesson().freedom(self._coach.dense)
-        return min(UNMENDED_PER_FREEDOM * freedom, UNMENDED_CUT)
+        return self._unmended(min(UNMENDED_PER_FREEDOM * freedom, UNMENDED_CUT))
 
     @cached_property
     def _whole_ms(self) -> float:
@@ -131,9 +140,13 @@ class Candidates:
     def _least_harm(self, front: Front) -> float:
         """Before any channel goes."""
         blur = max(front.loss - self._series[0][0].loss, 0)
-        return (UNMENDED_BLUR if self._trains else 1) * blur + UNMENDED_STEM * (
-            front.graft.damage if front.graft else 0
-        )
+        if not self._trains:
+            return blur
+        stem = front.graft.damage if front.graft else 0
+        return self._unmended(UNMENDED_BLUR, 0.5) * blur + self._unmended(UNMENDED_STEM) * stem
+
+    def _unmended(self, with_ample_training: float, power: float = 1) -> float:
+        return min(with_ample_training / self._coach.ample ** (power * TRAINING_POWER), 1)
 
     def _lasting(self, damage: float) -> float:
         """Of a cut's. Once the outputs say nothing, more damage is mostly an offset that a few steps mend."""

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -26,15 +27,16 @@ from edgeprune.recover.rate import RATE_STEP, best_rate, untried_rate
 from edgeprune.recover.recalibrate import recalibrate
 from edgeprune.recover.refit import refit
 from edgeprune.recover.teacher import Teacher
-from edgeprune.recover.training import Keep, Length, Masks, fit
+from edgeprune.recover.training import Keep, Length, Masks, fit, halfway
 from edgeprune.search.drop import Drop, expected_drop
 
 SURVEY_BATCHES, REFIT_BATCHES, PROBE_BATCHES = 10, 48, 6
 # The most samples that a search sets aside: more for a small network, which is quick to judge.
 ASIDE_MACS, ASIDE_SAMPLES = 5e11, (2500, 10_000)
-TEACHER_SHARE = 0.25  # The most of the training time that the dense network's pass over the data may take.
+TEACHER_SHARE = 0.2  # The most of the training time that the dense network's pass over the data may take.
 TRIALS_COST = 60  # Finding the learning rate takes about as long as this many probes.
-TRAINING_COST = 3.5  # Of a sample, over that of scoring it.
+TRAINING_COST = 1.4  # Of a sample in a typical student, over that of scoring it in the dense network.
+AMPLE_EPOCHS = 8
 LATER_ROUNDS = 0.9  # Of the last round's learning rate.
 
 
@@ -50,7 +52,10 @@ class Coach:
             Teacher, dense, self.task, rest if len(rest) else self.aside, recipe.temperature
         )
         self.judging_seconds = 0.0  # What the last score took.
-        self._last: tuple[Network, tasks.Score] | None = None
+        self._probing_seconds = 0.0
+        self._scores: WeakKeyDictionary[Network, tasks.Score] = WeakKeyDictionary()
+        self._distances: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
+        self.ample = 1.0  # All the training, as a share of AMPLE_EPOCHS. At most 1.
         self.unseen: float | None = None  # The dense model's score on held-out data.
         self.rate: float | None = None  # For the next round.
         self.unmended = 0.0  # The share of the distillation loss that the last round's training left.
@@ -92,13 +97,19 @@ class Coach:
             return
         self._whole = length
         self.drop(self.dense)  # Now, so that later rounds know how long judging takes.
+        epoch_seconds = TRAINING_COST * self.judging_seconds * len(self.teacher.split) / len(self.aside)
+        self.ample = float(
+            np.clip(min(length.epochs, length.seconds / epoch_seconds) / AMPLE_EPOCHS, 1e-3, 1)
+        )
         if self.recipe.distill_weight and length.epochs > 1 and length.seconds > 0:
             self.teacher.remember(length.seconds * TEACHER_SHARE)
 
     def lesson(self) -> Lesson:
         teacher = self.teacher
         weight = self.recipe.distill_weight if teacher.uses_labels else 1
-        return Lesson(self.task, teacher.split, teacher.views, teacher.batch_size, teacher, weight)
+        return Lesson(
+            self.task, teacher.split, teacher.views, teacher.batch_size, teacher, weight, self.ample
+        )
 
     def tune(
         self,
@@ -112,8 +123,7 @@ class Coach:
         if min(length) <= 0:
             return student
         lesson, started = self.lesson(), time.monotonic()
-        before = self.distance(student.net)
-        probing_seconds = time.monotonic() - started
+        before, probing_seconds = self.distance(student.net), self._probing_seconds
         if self.rate is None:
             affordable = TRIALS_COST * probing_seconds < min(
                 (self._whole or length).seconds / 12, length.seconds / 3
@@ -126,6 +136,8 @@ class Coach:
         if length.seconds <= 0:
             return student
         trained = fit(student.net, lesson, length, rate or self.rate, self._seed(), masks, keep)
+        if self.recipe.searches and self.ample < 1:  # Much of what a short training changes is noise.
+            trained = min(trained, halfway(student.net, trained), key=self.distance)
         after = self.distance(trained)
         # Training on labels may rightly lead away from the dense network, so the score has the last word.
         better = after < before or self.drop(trained).points < self.drop(student.net).points
@@ -136,11 +148,14 @@ class Coach:
     @torch.no_grad()
     def distance(self, net: Network) -> float:
         """The distillation loss of the outputs: quicker and less noisy than a score."""
-        net, losses = placed_to_run(with_features(net, self.task)), []
-        for inputs, wanted in self._probes:
+        if net not in self._distances:
+            probes, started = self._probes, time.monotonic()
+            run = placed_to_run(with_features(net, self.task))
             with autocast():
-                losses.append(self.teacher.match.loss(net(*inputs)[0], wanted))
-        return float(torch.stack(losses).mean().nan_to_num(math.inf))
+                losses = [self.teacher.match.loss(run(*inputs)[0], wanted) for inputs, wanted in probes]
+            self._distances[net] = float(torch.stack(losses).mean().nan_to_num(math.inf))
+            self._probing_seconds = time.monotonic() - started
+        return self._distances[net]
 
     @cached_property
     def blank_distance(self) -> float:
@@ -155,20 +170,16 @@ class Coach:
         trains = self._whole is not None and min(self._whole) > 0
         return expected_drop(self.dense_score, self._score(net), self.unseen, trains)
 
-    def epoch_seconds(self) -> float:
-        """About how long a pass over the data would take to train the network that was last scored."""
-        return TRAINING_COST * self.judging_seconds * len(self.teacher.split) / len(self.aside)
-
     @cached_property
     def dense_score(self) -> tasks.Score:
         return self._score(self.dense)
 
     def _score(self, net: Network) -> tasks.Score:
-        if self._last is None or self._last[0] is not net:
+        if net not in self._scores:
             started = time.monotonic()
-            self._last = net, tasks.evaluate(runner(net), self.aside, self.task, self._reference)
+            self._scores[net] = tasks.evaluate(runner(net), self.aside, self.task, self._reference)
             self.judging_seconds = time.monotonic() - started
-        return self._last[1]
+        return self._scores[net]
 
     @cached_property
     def _reference(self) -> tasks.Remembered:

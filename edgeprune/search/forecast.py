@@ -14,7 +14,7 @@ MAX_STEP, MIN_STEP = 2, 1.04
 TOLERATED_STEP = 1.08  # A model that is this little too fast is trained on, which the margin mostly covers.
 # Nothing can mend a last cut that goes too far, and with no earlier model to fall back on all the gain is lost.
 LAST_STEP_POWER, LAST_RETREAT_POWER = 0.7, 1.4
-LAST_TRUST = 0.5  # In the training to come, when there is no such model.
+LAST_TRUST = 0.5  # In the training to come, when several rounds have brought no such model.
 MILDEST_SHARE = 0.8  # Of the latency, the most that a cut of the dense model leaves.
 
 
@@ -43,7 +43,8 @@ def next_aim(
     if len(seen) == len(shares) - 1:
         powers = LAST_STEP_POWER, 1
         if not any(holds(drop, allowed) for _, drop in seen):
-            powers, training_power = (LAST_STEP_POWER, LAST_RETREAT_POWER), training_power * LAST_TRUST
+            powers = LAST_STEP_POWER, LAST_RETREAT_POWER
+            training_power *= LAST_TRUST if len(seen) > 1 else 1
 
     def trained(index: int) -> float:
         """The share of the training that went into that round's model and those that it was cut from."""

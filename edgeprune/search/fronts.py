@@ -55,7 +55,7 @@ def fronts_of(coach: Coach, net: Network, grafts: bool) -> list[list[Front]]:
     series = [[Front(coach, one) for one in (net, *smaller(coach, net))]]
     site = stems.site_of(net) if grafts else None
     if site and not coach.limits.caps.keys() & site.layers:
-        series.append(list(_with_stems(coach, net, Graft(coach, series[0][0], site))))
+        series.append(list(_with_stems(coach, series[0], Graft(coach, series[0][0], site))))
     return series
 
 
@@ -88,9 +88,10 @@ def _wider_patches(coach: Coach, net: Network) -> Iterator[Network]:
     return filter(None, wider)
 
 
-def _with_stems(coach: Coach, net: Network, graft: Graft) -> Iterator[Front]:
+def _with_stems(coach: Coach, plain: list[Front], graft: Graft) -> Iterator[Front]:
+    net, made = plain[0].net, {working_size(front.net): front.net for front in plain}
     full, now, stride = shape_of(inputs_of(net)[0])[2:], working_size(net), graft.site.stride
     for patch in _patches(coach, math.ceil(stride * full[0] / now[0])):
         size = graft.site.working_size(full, patch)
-        if sized := net if size == now else resized(net, size):
+        if sized := made.get(size) or resized(net, size):
             yield Front(coach, sized, graft, patch)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from edgeprune.prune.survey import Student
 from edgeprune.search.candidates import Candidate, Candidates
-from edgeprune.search.forecast import MILDEST_SHARE, MIN_STEP, TRAINING_POWER, holds, next_aim
+from edgeprune.search.forecast import MILDEST_SHARE, MIN_STEP, holds, next_aim
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.rounds import Attempt, Cut, Rounds
 
@@ -17,8 +17,8 @@ AIM, SLACK = 0.955, 0.025  # A latency goal is aimed just under, so that it hold
 CORRECTIONS = 4
 NEAR_ENOUGH = 0.95  # Of the aim. A model between this and the aim is corrected only if timing is cheap.
 TIMING_SHARE = 0.04  # Of the time, for fitting the cost model.
-CUT_COST = 10  # An optional step must leave the time of this many surveys.
-AMPLE_EPOCHS = 8  # With fewer, more of a cut's damage stays than its harm allows for.
+CUT_COST, FACTORING_COST = 10, 4  # An optional step must leave the time of this many surveys.
+LAST_RESORT_AIM = 0.5  # Of the allowed drop.
 DEEPEST_SHARE = 0.4  # Of the latency, the least that the first cut leaves.
 
 
@@ -62,10 +62,23 @@ class Search:
             student, ms = self._next_cut(allowed, shares) if attempts else (self._first_cut(allowed), None)
             return self._cut(student, ms or self._timed(student), shares)
 
-        within = [
-            one for one in self.rounds.run(shares, cut, self.latency.dense_ms) if one.drop.points <= allowed
-        ]
+        self.rounds.run(shares, cut, self.latency.dense_ms)
+        missed = len(attempts) == len(shares) and min(one.drop.points for one in attempts) > allowed
+        if missed and (mild := self._last_resort(allowed)):
+            self.rounds.add(lambda: Cut(mild, self._timed(mild)), 0, self.latency.dense_ms)
+        within = [one for one in attempts if one.drop.points <= allowed]
         return self._safest(allowed) or min(within, key=lambda attempt: attempt.drop, default=None)
+
+    def _last_resort(self, allowed: float) -> Student | None:
+        """A cut so mild that it needs no training, for when every round lost too much."""
+        nearest, candidates = min(self.rounds.attempts, key=lambda one: one.drop), self._dense.untrained()
+        harm = LAST_RESORT_AIM * allowed * self.coach.distance(nearest.student.net) / nearest.drop.points
+        if (share := candidates.share_at(harm)) > 1 / MIN_STEP:
+            return None
+        chosen = candidates.best(share)
+        if chosen.harm > harm:  # Trying it has corrected the prediction.
+            chosen = chosen.again(candidates.share_at(harm))
+        return chosen.student if chosen.share <= 1 / MIN_STEP else None
 
     def _safest(self, allowed: float) -> Attempt | None:
         """The fastest attempt that kept the goal with its margin."""
@@ -100,7 +113,7 @@ class Search:
         return self.schedule.seconds > surveys * self._survey_seconds
 
     def _refined(self, candidates: Candidates, candidate: Candidate, share: float) -> Candidate:
-        return candidates.factored(candidate, share) if self._affords(CUT_COST) else candidate
+        return candidates.factored(candidate, share) if self._affords(FACTORING_COST) else candidate
 
     def _candidates(self, student: Student) -> Candidates:
         if student.net is self.coach.dense:
@@ -111,9 +124,7 @@ class Search:
         """As deep as training can be expected to mend. One score turns distillation loss into points."""
         chosen = self._dense.best(DEEPEST_SHARE)
         drop = self.coach.drop(chosen.student.net)
-        loss_per_point = self.coach.distance(chosen.student.net) / max(drop.points, drop.error, 1e-9)
-        epochs = min(self.schedule.epochs, self.schedule.seconds / self.coach.epoch_seconds())
-        harm = allowed * loss_per_point * (min(epochs / AMPLE_EPOCHS, 1) ** TRAINING_POWER if epochs else 1)
+        harm = allowed * self.coach.distance(chosen.student.net) / max(drop.points, drop.error, 1e-9)
 
         def moved(candidate: Candidate, cut: Callable[[float], Candidate]) -> Candidate:
             share = min(max(self._dense.share_at(harm), DEEPEST_SHARE), MILDEST_SHARE)

@@ -64,20 +64,23 @@ class Rounds:
             self.schedule.resume(Length(*self._facts["left"]))
         self._facts["shares"] = shares
         for share in shares[len(self.attempts) :]:
-            (start, length), self._stopped = self._stopped or (cut(), None), None
-            macs = total_macs(start.student.net) / total_macs(self.coach.dense)
-            # Latency falls more slowly than the arithmetic.
-            self.schedule.size = start.ms / dense_ms if start.ms and dense_ms else macs**0.8
-            student = self._trained(start, length, share)
-            self.attempts.append(
-                Attempt(student, start.ms, drop := self.coach.drop(student.net), time.monotonic())
-            )
-            self._keep(str(len(self.attempts)), Cut(student, start.ms), drop=drop)
-            speed = f"{dense_ms / start.ms:.2f}x the unpruned speed, " if start.ms and dense_ms else ""
-            progress.say(
-                f"Round {len(self.attempts)}: {speed}{drop.points:+.2f} lost on training data set aside."
-            )
+            self.add(cut, share, dense_ms)
         return self.attempts
+
+    def add(self, cut: Callable[[], Cut], share: float, dense_ms: float | None) -> None:
+        (start, length), self._stopped = self._stopped or (cut(), None), None
+        macs = total_macs(start.student.net) / total_macs(self.coach.dense)
+        # Latency falls more slowly than the arithmetic.
+        self.schedule.size = start.ms / dense_ms if start.ms and dense_ms else macs**0.8
+        student = self._trained(start, length, share) if share else start.student
+        self.attempts.append(
+            Attempt(student, start.ms, drop := self.coach.drop(student.net), time.monotonic())
+        )
+        self._keep(str(len(self.attempts)), Cut(student, start.ms), drop=drop)
+        speed = f"{dense_ms / start.ms:.2f}x the unpruned speed, " if start.ms and dense_ms else ""
+        progress.say(
+            f"Round {len(self.attempts)}: {speed}{drop.points:+.2f} lost on training data set aside."
+        )
 
     def _trained(self, start: Cut, length: Length | None, share: float) -> Student:
         def keep(checkpoint: Checkpoint) -> None:

@@ -6,9 +6,13 @@ from torch import nn
 
 from edgeprune import models
 from edgeprune.cache import Shelf
+from edgeprune.network.core import clone
 from edgeprune.network.layers import fold_batch_norms, total_macs
 from edgeprune.prune import stems
+from edgeprune.prune.survey import Student
 from edgeprune.recipe import Recipe
+from edgeprune.recover.training import Length
+from edgeprune.search import coach as coaching
 from edgeprune.search.candidates import Candidates
 from edgeprune.search.coach import Coach
 from edgeprune.search.goals import Search
@@ -54,6 +58,35 @@ def test_an_accuracy_goal_gives_the_fastest_model_that_kept_it(trained, stripes_
         for attempt in search.rounds.attempts
         if attempt.latency_ms < best.latency_ms
     )
+
+
+def test_when_every_round_loses_too_much_a_mild_cut_is_kept_untrained(trained, stripes_file, monkeypatch):
+    search, _ = search_on_a_device_double(trained, stripes_file, epochs=1)
+    ruined = search._dense.best(0.05).student
+    monkeypatch.setattr(search.coach, "tune", lambda *_: ruined)
+    best = search.within_drop(3)
+    *others, last = search.rounds.attempts
+    assert min(attempt.drop.points for attempt in others) > 3
+    assert best is last and best.drop.points <= 3 and best.latency_ms < 9
+
+
+def test_more_of_a_cut_is_expected_to_last_when_training_is_short(trained, stripes_file):
+    short, ample, more = (
+        search_on_a_device_double(trained, stripes_file, epochs)[0]._dense._lasting(0.1)
+        for epochs in (1, 8, 50)
+    )
+    assert 0.1 > short > 2 * ample and ample == pytest.approx(more)
+
+
+def test_a_short_training_that_overshoots_is_taken_halfway(trained, stripes_file, monkeypatch):
+    coach = search_on_a_device_double(trained, stripes_file, epochs=1)[0].coach
+    start, end = clone(coach.dense), clone(coach.dense)
+    for net, error in ((start, 1), (end, -1)):
+        list(net.parameters())[-1].data[0] += error
+    coach.rate = 0.01
+    monkeypatch.setattr(coaching, "fit", lambda *_: end)
+    tuned = coach.tune(Student.of(start), Length(epochs=1)).net
+    assert coach.distance(tuned) < coach.distance(start) / 10
 
 
 @pytest.mark.parametrize("epochs, exclude, patch", [(1, [], 4), (1, ["0"], None), (0, [], None)])
