@@ -95,7 +95,7 @@ class Candidates:
         """`rival`, or if it does less harm a milder cut with low-rank layers. Only timing shows what they save."""
         if not self._latency.measures:
             return rival
-        front = rival.front
+        front, uncut = rival.front, rival.front.finished(rival.front.net)
         milder = self._at(front, share * FACTORING_GAIN)
         factoring = self._coach.factoring(milder.student.net)
 
@@ -105,7 +105,13 @@ class Candidates:
             reached = self._latency.predict(net, self._prices) / self._whole_ms
             return Candidate(milder.student.grown_to(net), reached, self._harm(net, front), front, at)
 
-        return min(rival, at(share), key=partial(_merit, share * 1.02))
+        def merit(one: Candidate) -> tuple[float, float]:
+            """From the uncut front, since a cut can happen to offset that one's own loss, which training mends."""
+            net = one.student.net
+            harm = self._harm(net, front, self._coach.distance(net, uncut))
+            return _merit(share * 1.02, one._replace(harm=harm))
+
+        return min(rival, at(share), key=merit)
 
     def varied(self, count: int) -> list[Network]:
         """Networks of very different shapes, whose timings tell the prices of the kinds of work apart."""
@@ -161,9 +167,10 @@ class Candidates:
     def _expected_harm(self, option: Option, compounding: float) -> float:
         return self._least_harm(option.front) + compounding * self._lasting(option.plan.damage)
 
-    def _harm(self, net: Network, front: Front) -> float:
-        uncut = front.loss + (front.graft.damage if front.graft else 0)
-        lasting, present = self._lasting(self._coach.distance(net) - uncut), self._series[0][0].loss
+    def _harm(self, net: Network, front: Front, damage: float | None = None) -> float:
+        if damage is None:
+            damage = self._coach.distance(net) - front.loss - (front.graft.damage if front.graft else 0)
+        lasting, present = self._lasting(damage), self._series[0][0].loss
         crowding = self._crowding(net) / self._crowding(self._net)
         return self._least_harm(front) + crowding * (present + lasting) - present
 

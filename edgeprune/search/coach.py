@@ -54,7 +54,7 @@ class Coach:
         self.judging_seconds = 0.0  # What the last score took.
         self._probing_seconds = 0.0
         self._scores: WeakKeyDictionary[Network, tasks.Score] = WeakKeyDictionary()
-        self._distances: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
+        self._probed: WeakKeyDictionary[Network, list[list[Tensor]]] = WeakKeyDictionary()
         self.ample = 1.0  # All the training, as a share of AMPLE_EPOCHS. At most 1.
         self.unseen: float | None = None  # The dense model's score on held-out data.
         self.rate: float | None = None  # For the next round.
@@ -145,17 +145,21 @@ class Coach:
         self.unmended = after / max(before, 1e-30)
         return student._replace(net=trained) if better else student
 
+    def distance(self, net: Network, other: Network | None = None) -> float:
+        """The distillation loss of the outputs, from the dense network's or `other`'s. Less noisy than a score."""
+        wanted = self._outputs(other) if other else [outputs for _, outputs in self._probes]
+        losses = list(map(self.teacher.match.loss, self._outputs(net), wanted))
+        return float(torch.stack(losses).mean().nan_to_num(math.inf))
+
     @torch.no_grad()
-    def distance(self, net: Network) -> float:
-        """The distillation loss of the outputs: quicker and less noisy than a score."""
-        if net not in self._distances:
+    def _outputs(self, net: Network) -> list[list[Tensor]]:
+        if net not in self._probed:
             probes, started = self._probes, time.monotonic()
             run = placed_to_run(with_features(net, self.task))
             with autocast():
-                losses = [self.teacher.match.loss(run(*inputs)[0], wanted) for inputs, wanted in probes]
-            self._distances[net] = float(torch.stack(losses).mean().nan_to_num(math.inf))
+                self._probed[net] = [[part.float() for part in run(*inputs)[0]] for inputs, _ in probes]
             self._probing_seconds = time.monotonic() - started
-        return self._distances[net]
+        return self._probed[net]
 
     @cached_property
     def blank_distance(self) -> float:
