@@ -36,7 +36,7 @@ class Assessor:
         self.whole = dataset.val  # `val` may be a sample of it.
         self._plain = baseline
         self._reference = tasks.Remembered(lambda inputs: self._baseline(inputs))
-        self._answers: dict[Path, tasks.Remembered] = {}  # For a sample that may yet have to grow.
+        self._answers: dict[Path, dict] = {}  # For a sample that may yet have to grow.
 
     @cached_property
     def _baseline(self) -> graph.Runner:
@@ -75,8 +75,7 @@ class Assessor:
     def version(self, path: Path, precision: str, plain: onnx.ModelProto) -> Version:
         with self._running(path, precision) as run:
             if self.val is not self.whole:
-                answers = self._answers.setdefault(path, tasks.Remembered(run, REMEMBERED_BYTES))
-                answers.run, run = run, answers
+                run = tasks.Remembered(run, self._answers.setdefault(path, {}), REMEMBERED_BYTES)
             return Version(path, precision, plain, tasks.evaluate(run, self.val, self.task, self._reference))
 
     def stages(self, versions: Mapping[StageName, Version], seconds: float) -> list[Stage]:

@@ -139,7 +139,7 @@ class Stages:
         ):
             assessor.grow()
             for name in ("baseline", "final"):
-                self.score(name, *versions[name][:3])
+                self.score(name, versions[name].path, versions[name].precision, versions[name].plain)
         if len(assessor.val) > sampled:
             scope += (
                 f". That was too close to call, so the baseline and the final model got {len(assessor.val)}"

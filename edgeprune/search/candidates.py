@@ -19,7 +19,6 @@ from edgeprune.search.latency import LatencyModel
 
 # The share of the damage that outlasts ample training: of a smaller picture, whose detail is gone, of a fitted stem,
 # and at most of a cut. The fewer weights there are for each sample, the more of a cut the data can teach again.
-# What can be mended of a smaller picture takes few steps, so its share grows more slowly as training gets short.
 UNMENDED_BLUR, UNMENDED_STEM, UNMENDED_CUT, UNMENDED_PER_FREEDOM = 0.33, 0.1, 0.22, 0.011
 CROWDED_FREEDOM = 4  # Well under this, the loss that training leaves grows as the weights get fewer.
 NEAR = 0.93  # Of the share that was asked for.
@@ -149,10 +148,10 @@ class Candidates:
         if not self._trains:
             return blur
         stem = front.graft.damage if front.graft else 0
-        return self._unmended(UNMENDED_BLUR, 0.5) * blur + self._unmended(UNMENDED_STEM) * stem
+        return self._unmended(UNMENDED_BLUR) * blur + self._unmended(UNMENDED_STEM) * stem
 
-    def _unmended(self, with_ample_training: float, power: float = 1) -> float:
-        return min(with_ample_training / self._coach.ample ** (power * TRAINING_POWER), 1)
+    def _unmended(self, with_ample_training: float) -> float:
+        return min(with_ample_training / self._coach.ample**TRAINING_POWER, 1)
 
     def _lasting(self, damage: float) -> float:
         """Of a cut's. Once the outputs say nothing, more damage is mostly an offset that a few steps mend."""

@@ -36,6 +36,12 @@ def test_more_loss_never_brings_a_deeper_cut_and_no_start_has_to_grow(seed):
     assert aim(*seen[:-1], (seen[-1][0], seen[-1][1] + 3))[1] >= ms / MIN_STEP
 
 
+def test_the_last_round_trains_on_a_near_miss_unless_several_rounds_have_missed():
+    near = (4, Drop(2.3, 0.4))
+    assert next_aim([near], 10, (0.35, 1), 2, 1, 0.5)[0] == 0
+    assert next_aim([near, near], 10, (0.2, 0.2, 1), 2, 1, 0.5)[0] is None
+
+
 def test_a_model_must_be_inside_the_goal_by_part_of_its_error():
     assert holds(Drop(1.9, 0.1), 2) and not holds(Drop(1.9, 0.5), 2)
 

@@ -6,7 +6,7 @@ from sklearn.metrics import jaccard_score, r2_score
 
 from edgeprune.data import Task
 from edgeprune.errors import InputError
-from edgeprune.tasks import Score, check_above_chance, evaluate
+from edgeprune.tasks import Remembered, Score, check_above_chance, evaluate
 from edgeprune.tasks.losses import label_loss
 from tests.data.samples import opened
 
@@ -102,3 +102,16 @@ def test_loss_is_the_same_for_logits_and_probabilities(task, shape):
 
 def test_a_batch_with_no_labelled_pixel_has_no_loss():
     assert label_loss(Task("segmentation"), [torch.randn(1, 3, 2, 2)], torch.full((1, 4, 4), 255)) == 0
+
+
+def test_answers_are_remembered_across_runs_while_there_is_room():
+    answers, asked = {}, []
+
+    def run(inputs):
+        asked.append(int(inputs[0][0]))
+        return inputs
+
+    for _ in range(2):
+        remembered = Remembered(run, answers, room=1)
+        assert [remembered([np.array([n])])[0][0] for n in range(3)] == [0, 1, 2]
+    assert asked == [0, 1, 2, 1, 2]
