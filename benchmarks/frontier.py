@@ -140,9 +140,11 @@ def frontier(points):
 
 
 def gain(point, rivals):
-    """Below the peer's least accurate model, only a bound is known."""
+    """By the two rivals that do best, so that a further one never helps us. Past their ends, only a bound is known."""
     (top1, latency), (scores, ms) = point, np.array(rivals).T
-    ratio = np.exp(np.interp(top1, scores, np.log(ms))) / latency
+    below, above = np.flatnonzero(scores <= top1), np.flatnonzero(scores > top1)
+    pairs = [[low, high] for low in below for high in above] or [slice(None)]
+    ratio = min(np.exp(np.interp(top1, scores[pair], np.log(ms[pair]))) for pair in pairs) / latency
     return f"{'under ' * int(top1 < scores[0])}{'over ' * int(top1 > scores[-1])}{ratio:.2f}x"
 
 
