@@ -43,7 +43,7 @@ def next_aim(
     if len(seen) == len(shares) - 1:
         powers = LAST_STEP_POWER, 1
         if not any(holds(drop, allowed) for _, drop in seen):
-            powers = LAST_STEP_POWER, LAST_RETREAT_POWER
+            powers = 0, LAST_RETREAT_POWER
             training_power *= LAST_TRUST if len(seen) > 1 else 1
 
     def trained(index: int) -> float:

@@ -63,16 +63,16 @@ class Search:
             return self._cut(student, ms or self._timed(student), shares)
 
         self.rounds.run(shares, cut, self.latency.dense_ms)
-        missed = len(attempts) == len(shares) and min(one.drop.points for one in attempts) > allowed
-        if missed and (mild := self._last_resort(allowed)):
+        unsafe = len(attempts) == len(shares) and not self._safest(allowed)
+        if unsafe and (mild := self._last_resort(allowed)):
             self.rounds.add(lambda: Cut(mild, self._timed(mild)), 0, self.latency.dense_ms)
         within = [one for one in attempts if one.drop.points <= allowed]
         return self._safest(allowed) or min(within, key=lambda attempt: attempt.drop, default=None)
 
     def _last_resort(self, allowed: float) -> Student | None:
-        """A cut so mild that it needs no training, for when every round lost too much."""
+        """A cut so mild that it needs no training, for when no round kept the goal with its margin."""
         nearest, candidates = min(self.rounds.attempts, key=lambda one: one.drop), self._dense.untrained()
-        harm = LAST_RESORT_AIM * allowed * self.coach.distance(nearest.student.net) / nearest.drop.points
+        harm = LAST_RESORT_AIM * allowed * self._loss_per_point(nearest.student)
         if (share := candidates.share_at(harm)) > 1 / MIN_STEP:
             return None
         chosen = candidates.best(share)
@@ -120,11 +120,14 @@ class Search:
             return self._dense
         return Candidates(self.coach, student, self.latency, self.schedule.trains)
 
+    def _loss_per_point(self, student: Student) -> float:
+        drop = self.coach.drop(student.net)
+        return self.coach.distance(student.net) / max(drop.points, drop.error, 1e-9)
+
     def _first_cut(self, allowed: float) -> Student:
         """As deep as training can be expected to mend. One score turns distillation loss into points."""
         chosen = self._dense.best(DEEPEST_SHARE)
-        drop = self.coach.drop(chosen.student.net)
-        harm = allowed * self.coach.distance(chosen.student.net) / max(drop.points, drop.error, 1e-9)
+        harm = allowed * self._loss_per_point(chosen.student)
 
         def moved(candidate: Candidate, cut: Callable[[float], Candidate]) -> Candidate:
             share = min(max(self._dense.share_at(harm), DEEPEST_SHARE), MILDEST_SHARE)

@@ -38,7 +38,8 @@ def test_more_loss_never_brings_a_deeper_cut_and_no_start_has_to_grow(seed):
 
 def test_the_last_round_trains_on_a_near_miss_unless_several_rounds_have_missed():
     near = (4, Drop(2.3, 0.4))
-    assert next_aim([near], 10, (0.35, 1), 2, 1, 0.5)[0] == 0
+    assert next_aim([near], 10, (0.35, 1), 2, 1, 0.5) == (0, 4)
+    assert next_aim([(4, Drop(1.8, 0.4))], 10, (0.35, 1), 2, 1, 0.5) == (0, 4)  # Nor does it cut further.
     assert next_aim([near, near], 10, (0.2, 0.2, 1), 2, 1, 0.5)[0] is None
 
 
