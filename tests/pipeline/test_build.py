@@ -201,13 +201,14 @@ def test_pruning_and_training_run_on_cuda(build):
     assert torch.cuda.max_memory_allocated() > 0
 
 
-@pytest.mark.parametrize("max_drop, close", [(0.5, True), (60, False)])
-def test_a_sample_of_the_held_out_split_decides_only_when_it_is_clear(build, monkeypatch, max_drop, close):
+@pytest.mark.parametrize("max_drop, final_count", [(0.5, 200), (60, 20)])
+def test_a_sample_of_the_held_out_split_decides_only_when_it_is_clear(
+    build, monkeypatch, max_drop, final_count
+):
     monkeypatch.setattr(assessor.Assessor, "check_baseline", lambda self, seconds: 20)
     data = [
         list(zip(*(np.split(part, 10) for part in stripes(200, seed=seed)), strict=True)) for seed in (1, 2)
     ]
     report = build(data=tuple(data), max_drop=max_drop)
-    baseline, *between, final = (stage.accuracy.count for stage in report.stages)
-    assert between == [20, 20] and baseline == final and (final > 20) == close
+    assert [stage.accuracy.count for stage in report.stages] == [final_count, 20, 20, final_count]
     assert any("20 of 200 held-out" in note for note in report.notes)
