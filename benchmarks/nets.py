@@ -45,3 +45,21 @@ class Segmenter(nn.Module):
         for level in reversed(finer):
             merged = level + F.interpolate(merged, level.shape[2:])
         return F.interpolate(self.head(merged), picture.shape[2:], mode="bilinear")
+
+
+def resnet18():
+    return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
+
+
+def mobilenetv2():
+    return timm.create_model("mobilenetv2_100.ra_in1k", pretrained=True, num_classes=10)
+
+
+def vgg6():
+    layers, width = [], 3
+    for wider in (32, 64, 128):
+        for inputs in (width, wider):
+            layers += [nn.Conv2d(inputs, wider, 3, padding=1, bias=False), nn.BatchNorm2d(wider), nn.ReLU()]
+        layers.append(nn.MaxPool2d(2))
+        width = wider
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
