@@ -20,8 +20,8 @@ import torchvision
 
 from edgeprune import graph, network
 from edgeprune.network.layers import layer_name, total_macs
-from edgeprune.prune.survey import Limits, Student, Survey
-from edgeprune.recover.matching import last_layers
+from edgeprune.prune.analysis import ImportanceAnalysis, Student, WidthLimits
+from edgeprune.training.distillation import last_layers
 
 TORCHVISION = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3
     maxvit_t mnasnet1_0 mobilenet_v2 mobilenet_v3_large regnet_x_400mf regnet_y_400mf resnet18 resnext50_32x4d
@@ -53,9 +53,9 @@ def create(name):
 
 def ours(net, example):
     started = time.monotonic()
-    survey = Survey(Student.of(net), Limits(16, {}), [], None, "l2")
+    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(16, {}), [], None, "l2")
     seconds = time.monotonic() - started
-    pruned = survey.cut(survey.at_ratio(0.25, "local")).net
+    pruned = analysis.pruned(analysis.at_ratio(0.25, "local")).net
     outputs = graph.Runner(graph.export(pruned, (example,), 17))([example.numpy()])
     with torch.no_grad():
         graph.check_parity("export", [x.numpy() for x in network.flatten(pruned(example))], outputs)

@@ -74,7 +74,7 @@ def verbs(images, cifar):
 
 
 def subset(folder, step):
-    """Every `step`th picture, linked."""
+    """Every `step`th image, linked."""
     root = Path(f"{folder.name}-{step}").resolve()
     for path in sorted(folder.glob("*/*/*"))[::step]:
         (link := root / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def scale(images, cifar):
     for data in (tenth, cifar):
         words = ("--model", "cnn", "--data", data, "--target", "cpu", "--ratio", 0.5, "--epochs", 2)
         _, seconds, gigabytes = edgeprune("build", *words, "--out", f"{data.name}-built")
-        print(f"{len(list(data.glob('*/*/*')))} pictures: {seconds:.1f} s, {gigabytes:.2f} GB", flush=True)
+        print(f"{len(list(data.glob('*/*/*')))} images: {seconds:.1f} s, {gigabytes:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

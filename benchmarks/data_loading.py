@@ -44,7 +44,7 @@ def main() -> None:
         "ImageFolder in one process, every pass": lambda: sum(len(peer[row]) for row in split.rows),
     }
     for name, work in passes.items():
-        print(f"{name}: {1000 * seconds(work) / len(split):.3f} ms a picture")
+        print(f"{name}: {1000 * seconds(work) / len(split):.3f} ms an image")
 
 
 if __name__ == "__main__":

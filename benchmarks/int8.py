@@ -51,7 +51,7 @@ def quantize(quantizer, source, batches, path, peers):
     return {"cost": ended.stdout.splitlines()[-1]}
 
 
-def int8_share(path):
+def int8_fraction(path):
     nodes = [node for node in unpack(graph.load(path)).graph if node.op_type in layers.PRODUCTS]
     sources = {node: [operand(node, index).producer() for index in (0, 1)] for node in nodes}
     in_int8 = [
@@ -80,7 +80,7 @@ def made(tool, folder, dataset, options):
     if "failed" in facts:
         return facts
     if tool in FOR_TENSORRT:
-        facts |= {"int8": int8_share(path), "builds": builds(path)}
+        facts |= {"int8": int8_fraction(path), "builds": builds(path)}
         facts["top1"] = tasks.evaluate(graph.Runner(graph.load(path)), dataset.val, dataset.task).value
     else:
         with device.connect(load_target("cpu")) as cpu, cpu.open(path) as session:

@@ -32,9 +32,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "resnet18": Workload("imagenette", 128, 2000, 500, 5e-4, 180),
-    "mobilenetv2": Workload("cifar10", 96, 5000, 2000, 5e-4, 180),
-    "vgg6": Workload("cifar10", 32, 10_000, 5000, 2e-3, 180),
+    "resnet18": Workload("imagenette", 128, 2000, 500, 5e-4, 150),
+    "mobilenetv2": Workload("cifar10", 96, 5000, 2000, 5e-4, 240),
+    "vgg6": Workload("cifar10", 32, 10_000, 5000, 2e-3, 90),
 }
 
 
@@ -111,4 +111,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     rows = [row for name in args.workloads or WORKLOADS for row in results(name, args)]
     val, test, speedups = zip(*rows, strict=True)
-    print(f"Worst drop on val {max(val):.2f}, mean drop on test {mean(test):.2f}, median {median(speedups):.2f}x")
+    print(
+        f"Worst drop on val {max(val):.2f}, mean drop on test {mean(test):.2f}, median {median(speedups):.2f}x"
+    )

@@ -38,13 +38,11 @@ class Segmenter(nn.Module):
             nn.Conv2d(width, classes, 1),
         )
 
-    def forward(self, picture: Tensor) -> Tensor:
-        *finer, merged = (
-            lateral(x) for lateral, x in zip(self.laterals, self.backbone(picture), strict=True)
-        )
+    def forward(self, image: Tensor) -> Tensor:
+        *finer, merged = (lateral(x) for lateral, x in zip(self.laterals, self.backbone(image), strict=True))
         for level in reversed(finer):
             merged = level + F.interpolate(merged, level.shape[2:])
-        return F.interpolate(self.head(merged), picture.shape[2:], mode="bilinear")
+        return F.interpolate(self.head(merged), image.shape[2:], mode="bilinear")
 
 
 def resnet18():

@@ -14,9 +14,12 @@ from pathlib import Path
 import onnx
 
 from edgeprune import device, models
-from edgeprune.pipeline.deployer import Deployer
+from edgeprune.cache import Cache
+from edgeprune.clock import Deadline, Stopwatch
+from edgeprune.deploy.deployer import Deployer
 from edgeprune.recipe import Recipe
 from edgeprune.target import load_target, targets
+from edgeprune.training.loop import Length
 
 SIZES = {"resnet18.a1_in1k": 160, "mobilenetv3_large_100.ra_in1k": 160, "deit_tiny_patch16_224.fb_in1k": 224}
 OLDER = {"jetson-xavier-nx": "8.2", "jetson-agx-orin": "8.6"}
@@ -43,12 +46,14 @@ def main(images, scratch):
         for alike in kinds():
             with device.connect(alike[0]) as place:
                 recipe = Recipe(model=name, data=images, target=alike[0].name)
-                deployer = Deployer(place, subject.dataset, recipe, scratch)
-                compressed = deployer.compress(deployer.to_onnx(subject.model), seconds=2)
-                saved = onnx.load(path := deployer.save(compressed.model))
+                deployer = Deployer(place, subject.dataset, recipe, scratch, Stopwatch(), Cache(None))
+                compressed = deployer.quantize(
+                    deployer.export(subject.model), "auto", Deadline(2), Length(0)
+                ).compressed
+                saved = onnx.load(deployer.save(compressed.model))
             # Weakly typed TensorRT is asked for FP16 by metadata, which TensorRT-RTX would rightly refuse.
             del saved.metadata_props[:]
-            onnx.save(saved, path)
+            onnx.save(saved, path := scratch / "bare.onnx")
             with device.connect(load_target("rtx")) as rtx:
                 rtx.build_engine(path, scratch / "model.engine")
             opset = next(entry.version for entry in saved.opset_import if not entry.domain)

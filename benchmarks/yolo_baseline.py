@@ -50,7 +50,7 @@ def main() -> None:
     out = args.out.resolve()
     shared = {"data": str(write_yolo_layout(args.bccd, out / "data")), "imgsz": SIZE, "plots": False}
     shared |= {"project": str(out), "exist_ok": True, "device": "cpu"}
-    # Small batches with no accumulation, since 205 pictures give few steps. The last epoch is taken, not the
+    # Small batches with no accumulation, since 205 images give few steps. The last epoch is taken, not the
     # one that val likes best.
     YOLO("yolov8n.yaml").train(
         **shared, epochs=args.epochs, batch=8, nbs=8, optimizer="AdamW", lr0=0.002, cache="ram", val=False

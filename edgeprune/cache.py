@@ -1,67 +1,94 @@
-"""Work kept between runs, in files named by a hash of all that went into it."""
+"""Results kept between runs, in files named by a hash of all that went into them."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
+
+from pydantic import GetPydanticSchema, TypeAdapter
+from pydantic_core import core_schema
 
 from edgeprune.files import atomic, cache_root
 
 MAX_BYTES = 5 << 30
 PARTS = ("stages", "device")  # Nothing else in the folder is ours to count or clear.
 
-Ingredient = bytes | str | float | None
+KeyPart = bytes | str | float | None
+Value = TypeVar("Value")
 
 
-class Entry(NamedTuple):
-    facts: Any  # Anything that JSON holds.
-    blob: bytes = b""
+def as_bytes(dump: Callable[[Any], bytes], load: Callable[[bytes], Any]) -> GetPydanticSchema:
+    """Annotate a type that JSON cannot hold. Its bytes follow the JSON in the file, so nothing is pickled."""
+
+    def write(value: Any, info: Any) -> int:
+        info.context["blobs"].append(dump(value))
+        return len(info.context["blobs"]) - 1
+
+    schema = core_schema.with_info_plain_validator_function(
+        lambda index, info: load(info.context["blobs"][index]),
+        serialization=core_schema.plain_serializer_function_ser_schema(write, info_arg=True),
+    )
+    return GetPydanticSchema(lambda *_: schema)
 
 
-class Shelf:
-    """The entries that follow from some ingredients and from this very code. `Shelf(None)` keeps nothing."""
+class Cache:
+    """Holds the values that follow from one key and from this very code. `Cache(None)` keeps nothing."""
 
     def __init__(self, key: str | None) -> None:
         self._key = key
 
-    def within(self, *ingredients: Ingredient) -> "Shelf":
-        return Shelf(self._key and digest(self._key, *ingredients))
+    def within(self, *parts: KeyPart) -> "Cache":
+        return Cache(self._key and digest(self._key, *parts))
 
-    def get(self, name: str) -> Entry | None:
+    def call(self, kind: Any, make: Callable[[], Value]) -> Value:
+        """Return the value that is kept, or else make it and keep it. `kind` is its type."""
+        if (value := self.get(kind)) is None:
+            self.put(kind, value := make())
+        return value
+
+    def get(self, kind: Any) -> Any:
         if not self._key:
             return None
         try:
-            with self._path(name).open("rb") as file:
-                (facts, checksum), blob = json.loads(file.readline()), file.read()
-            self._path(name).touch()
+            with self._path.open("rb") as file:
+                (lengths, checksum), body = json.loads(file.readline()), file.read()
+            self._path.touch()
         except (OSError, ValueError, TypeError):  # A power cut can leave a file empty, though it was renamed.
             return None
-        return Entry(facts, blob) if zlib.crc32(blob) == checksum else None
+        if zlib.crc32(body) != checksum:
+            return None
+        text, *blobs = (body[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(lengths)]))
+        return TypeAdapter(kind).validate_python(json.loads(text), context={"blobs": blobs})
 
-    def put(self, name: str, entry: Entry) -> None:
+    def put(self, kind: Any, value: Any) -> None:
+        if not self._key:
+            return
+        blobs: list[bytes] = []
+        parts = [json.dumps(TypeAdapter(kind).dump_python(value, context={"blobs": blobs})).encode(), *blobs]
+        body = b"".join(parts)
+        _make_room(len(body))
+        with atomic(self._path) as scratch, scratch.open("wb") as file:
+            file.writelines([json.dumps([list(map(len, parts)), zlib.crc32(body)]).encode(), b"\n", body])
+
+    def drop(self) -> None:
         if self._key:
-            _make_room(len(entry.blob))
-            with atomic(self._path(name)) as scratch, scratch.open("wb") as file:
-                file.writelines(
-                    [json.dumps([entry.facts, zlib.crc32(entry.blob)]).encode(), b"\n", entry.blob]
-                )
+            self._path.unlink(missing_ok=True)
 
-    def drop(self, name: str) -> None:
-        if self._key:
-            self._path(name).unlink(missing_ok=True)
-
-    def _path(self, name: str) -> Path:
-        return cache_root() / "stages" / digest(_code(), self._key, name)
+    @property
+    def _path(self) -> Path:
+        return cache_root() / "stages" / digest(_code(), self._key)
 
 
-def digest(*ingredients: Ingredient) -> str:
-    parts = (part if isinstance(part, bytes) else repr(part).encode() for part in ingredients)
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+def digest(*parts: KeyPart) -> str:
+    encoded = (part if isinstance(part, bytes) else repr(part).encode() for part in parts)
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in encoded)).hexdigest()
 
 
 def sizes() -> dict[Path, int]:

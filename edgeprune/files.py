@@ -1,5 +1,6 @@
 """Reading what users write, and writing so that a half-written file is never taken for a result."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from edgeprune.errors import InputError, similar_file, suggestion
 
-MAX_SETTINGS_BYTES = 1 << 20
+MAX_SETTINGS_BYTES = 10**6
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -44,7 +45,7 @@ def read_settings(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"There is no file {path}.{similar_file(path)}")
     if path.stat().st_size > MAX_SETTINGS_BYTES:
-        raise InputError(f"{path} is over the 1 MiB limit for a file of settings. Is it the right file?")
+        raise InputError(f"{path} is over the 1 MB limit for a file of settings. Is it the right file?")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -58,6 +59,18 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes; Windows paths need single ones."
         ) from error
+
+
+def read_record(schema: type[Schema], path: Path, newest_format: int, kind: str) -> Schema:
+    """Read a JSON file that a build wrote, and refuse one from a later release."""
+    try:
+        values = json.loads(path.read_bytes())
+        newer = values["format"] > newest_format
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is not a build's {kind}: {error}") from error
+    if newer:
+        raise InputError(f"{path} is in format {values['format']}, from a newer edgeprune. Upgrade it.")
+    return validated(schema, values, str(path))
 
 
 def validated(schema: type[Schema], values: Any, source: str) -> Schema:

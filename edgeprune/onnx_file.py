@@ -2,11 +2,17 @@
 
 import os
 from pathlib import Path
+from typing import Annotated
 
 import onnx
 from google.protobuf.message import DecodeError
 
+from edgeprune.cache import as_bytes
 from edgeprune.errors import InputError, similar_file
+
+StoredOnnx = Annotated[
+    onnx.ModelProto, as_bytes(onnx.ModelProto.SerializeToString, onnx.ModelProto.FromString)
+]
 
 
 def check_size(what: object, size_bytes: int) -> None:

@@ -17,11 +17,14 @@ from pydantic import (
 
 from edgeprune.errors import InputError
 from edgeprune.files import read_toml, validated
+from edgeprune.plan import read_plan
 
 FILE_NAME = "edgeprune.toml"
 MAX_SIDE = 8192
 GOALS = ("ratio", "speedup", "latency_ms")
-DEFAULT_MAX_DROP = 1.0
+DEFAULT_MAX_DROP, DEFAULT_CHECK = 1.0, 10.0  # As the goal, and beside another goal.
+SOURCES = ("model", "data", "metric", "loss")  # From Python these may be objects.
+PLACES = ("out", "plan", "previews", "distributed")  # These have no bearing on the model.
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _DURATION = r"(\d+(?:\.\d+)?)\s*(?:(s)(?:ec(?:ond)?s?)?|(m)(?:in(?:ute)?s?)?|(h)(?:(?:ou)?rs?)?)\s*"
@@ -63,7 +66,7 @@ def _caps(value: Any) -> Any:
 
 def _sparsity(value: Any) -> Any:
     if value != "2:4" and not re.fullmatch(r"0|0?\.\d+", str(value)):
-        raise ValueError("give a share such as 0.5, or 2:4")
+        raise ValueError("give a fraction such as 0.5, or 2:4")
     return value
 
 
@@ -76,7 +79,7 @@ Size = Annotated[tuple[int, int], BeforeValidator(_size)]
 Numbers = Annotated[tuple[float, ...], BeforeValidator(_numbers)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Text = Annotated[str, BeforeValidator(_text)]
-Share = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 Scope = Literal["local", "global"]
 
 
@@ -131,18 +134,20 @@ class Recipe(Job):
     host: str | None = None
     out: Path = Path("edgeprune-build")
     batch_size: int = Field(1, ge=1, le=4096)
+    plan: Text | None = None
 
-    ratio: Share | None = None
+    ratio: Fraction | None = None
     speedup: float | None = Field(None, ge=1)
     latency_ms: float | None = Field(None, gt=0)
     max_drop: float | None = Field(None, ge=0, le=100)
+    allow_missing_classes: bool = False
 
     precision: Literal["auto", "int8", "fp16", "fp32"] = "auto"
     keep_float: Names = ()
     previews: bool = True
 
     exclude: Names = ()
-    cap: Annotated[dict[str, Share], BeforeValidator(_caps)] = {}
+    cap: Annotated[dict[str, Fraction], BeforeValidator(_caps)] = {}
     resize: bool = True
     importance: Literal["obs", "taylor", "l1", "l2", "bn", "random"] = "obs"
     bn_sparsity_epochs: float = Field(0, ge=0)
@@ -157,7 +162,7 @@ class Recipe(Job):
     def _consistent(self) -> "Recipe":
         if len(given := [goal for goal in GOALS if getattr(self, goal) is not None]) > 1:
             raise ValueError(f"give one goal, not {' and '.join(given)}")
-        if self.metric and self.max_drop is None and self.allowed_drop is not None:
+        if self.metric and self.max_drop is None and self.seeks_accuracy:
             raise ValueError("with your own metric, give max_drop in its units")
         if self.bn_sparsity_epochs and self.importance != "bn":
             raise ValueError("bn_sparsity_epochs goes with importance 'bn'")
@@ -174,9 +179,20 @@ class Recipe(Job):
         return asked or (self.ratio is None and self.sparsity is None)
 
     @property
+    def seeks_accuracy(self) -> bool:
+        """Whether the goal is the fastest model within `allowed_drop`. With any other goal, that is only checked."""
+        return self.searches and self.speedup is None and self.latency_ms is None
+
+    @property
+    def prunes(self) -> bool:
+        return bool(self.searches or self.ratio or self.sparsity)
+
+    @property
     def allowed_drop(self) -> float | None:
-        no_goal = self.searches and self.speedup is None and self.latency_ms is None
-        return DEFAULT_MAX_DROP if self.max_drop is None and no_goal else self.max_drop
+        """The user's own metric has no default, since its units are unknown."""
+        if self.max_drop is not None or self.metric:
+            return self.max_drop
+        return DEFAULT_MAX_DROP if self.seeks_accuracy else DEFAULT_CHECK
 
 
 Keys = str | os.PathLike[str] | dict[str, Any] | None
@@ -187,6 +203,8 @@ def load_recipe(keys: Keys, options: dict[str, Any]) -> Recipe:
     options = {key: value for key, value in options.items() if value is not None}
     file = Path(FILE_NAME if keys is None else "The recipe" if isinstance(keys, dict) else keys)
     saved = keys if isinstance(keys, dict) else _read(file) if keys or file.exists() else {}
+    planned = _planned(path) if isinstance(path := (saved | options).get("plan"), str | os.PathLike) else {}
+    saved = {key: value for key, value in (saved | planned).items() if value is not None}
     # One choice replaces the file's rival choice, where the two could not stand together.
     for rivals in (GOALS, ("time_budget", "epochs")):
         if options.keys() & set(rivals):
@@ -196,7 +214,31 @@ def load_recipe(keys: Keys, options: dict[str, Any]) -> Recipe:
     if missing := [f"--{key}" for key in needed if key not in values]:
         validated(Recipe, dict.fromkeys(needed, "?") | values, str(file) if saved else "Options")
         raise InputError(f"Give {' and '.join(missing)}, as options or as keys of {FILE_NAME}.")
-    return validated(Recipe, values, f"{file} and the options" if saved else "Options")
+    recipe = validated(Recipe, values, f"{file} and the options" if saved else "Options")
+    free = {
+        *SOURCES,
+        "weights",
+        "allow_pickle",
+        "target",
+        "host",
+        "max_drop",
+        "time_budget",
+        "allow_missing_classes",
+    }
+    now = recipe.model_dump(mode="json", include=planned.keys() - free)
+    if changed := [key for key, value in now.items() if value != planned[key]]:
+        option = changed[0].replace("_", "-")
+        raise InputError(
+            f"The plan was made with another --{option}, and fixes it. Leave out one of the two."
+        )
+    return recipe
+
+
+def _planned(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the options of the build that wrote a plan, less any objects that it was given from Python."""
+    options = read_plan(Path(path).expanduser()).recipe
+    objects = [key for key in SOURCES if str(options.get(key)).startswith("<")]
+    return {key: value for key, value in options.items() if key not in (*PLACES, *objects)}
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -205,7 +247,7 @@ def _read(file: Path) -> dict[str, Any]:
     values = {key.replace("-", "_"): value for key, value in written.items()}
     if len(values) < len(written):
         raise InputError(f"{file} has one key twice, with a hyphen and with an underscore. Remove one.")
-    for key in ("model", "data", "weights", "metric", "loss", "target", "out"):
+    for key in ("model", "data", "weights", "metric", "loss", "target", "out", "plan"):
         if key in values and not isinstance(values[key], str):
             raise InputError(f"{file}: {key} must be text in quotes, not {values[key]!r}.")
         text = values.get(key, "")

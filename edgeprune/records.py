@@ -1,13 +1,11 @@
 """What a build found, as report.json holds it."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from edgeprune.errors import InputError
-from edgeprune.files import validated
+from edgeprune.files import read_record
 
 FORMAT = 1
 FILE_NAME = "report.json"
@@ -16,14 +14,50 @@ StageName = Literal["baseline", "quantized baseline", "pruned", "final"]
 
 
 class Accuracy(BaseModel):
-    """In points from 0 to 100, on the held-out split, with its 95% interval."""
+    """In points from 0 to 100, with its 95% interval."""
 
     metric: str
     value: float
     low: float
     high: float
     count: int
-    basis: Literal["measured", "simulated"]  # Simulated: on the host, in float, for a target out of reach.
+    basis: Literal["measured", "simulated"]  # Simulated: on the host, in float, for a target not connected.
+
+
+class Interval(BaseModel):
+    """A paired drop with its 95% interval. It is the baseline's score minus the model's, so a loss is positive."""
+
+    points: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.points:.2f} [{self.low:.2f}, {self.high:.2f}]"
+
+
+class TestResult(BaseModel):
+    """The scores on the test split, which chose nothing."""
+
+    baseline: Accuracy
+    final: Accuracy
+    drop: Interval
+
+
+class ClassResult(BaseModel):
+    """One class's recall, IoU or average precision on val."""
+
+    name: str
+    support: int  # The samples, images or objects that have it.
+    baseline: float
+    final: float
+    abandoned: bool  # Whether it lost over half of its score, and more than chance explains.
+
+
+class ChangedSample(BaseModel):
+    sample: str
+    label: str | None
+    baseline: str
+    final: str
 
 
 class Speed(BaseModel):
@@ -39,7 +73,8 @@ class Speed(BaseModel):
 class Stage(BaseModel):
     name: StageName
     precision: str
-    accuracy: Accuracy
+    accuracy: Accuracy  # On val.
+    drop: Interval | None = None  # On the same samples.
     latency: Speed | None
     memory_bytes: int | None
     size_bytes: int
@@ -54,21 +89,24 @@ class Layer(BaseModel):
     inputs_before: int
     inputs_after: int
     rank: int | None = None  # The width between its two factors, if it was split.
-    sparsity: float  # The share of weights that are zero.
+    sparsity: float  # The fraction of weights that are zero.
     frozen: str | None  # Why its outputs could not be pruned.
 
 
 class Trial(BaseModel):
-    """One model that pruning tried, judged on training data that was set aside."""
+    """One candidate of a search, scored on val at the final precision."""
 
-    seconds: float  # Since the build began.
+    seconds: float  # Since the build began, or 0 for a candidate of an earlier build.
+    speedup: float | None = None  # Over the quantized baseline.
     latency_ms: float | None
     macs: int
     drop: float
+    drop_low: float | None = None
+    drop_high: float | None = None
     chosen: bool = False
 
 
-class Check(BaseModel):
+class GoalCheck(BaseModel):
     name: str
     passed: bool | None  # None where it could not be measured.
     detail: str
@@ -80,7 +118,11 @@ class Report(BaseModel):
     recipe: dict[str, Any]
     command: str  # Repeats the build.
     stages: list[Stage]
-    checks: list[Check]
+    checks: list[GoalCheck]
+    chosen_on: str | None = None  # The split that chose among candidates, if one did.
+    test: TestResult | None = None
+    classes: list[ClassResult] = []
+    changed: list[ChangedSample] = []
     layers: list[Layer]
     precisions: dict[str, str]  # By layer.
     trials: list[Trial]
@@ -106,12 +148,4 @@ class Report(BaseModel):
 
 
 def read_report(folder: Path) -> Report:
-    path = folder / FILE_NAME
-    try:
-        values = json.loads(path.read_bytes())
-        newer = values["format"] > FORMAT
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path} is not a build's report: {error}") from error
-    if newer:
-        raise InputError(f"{path} is in format {values['format']}, from a newer edgeprune. Upgrade it.")
-    return validated(Report, {**values, "folder": folder}, str(path))
+    return read_record(Report, folder / FILE_NAME, FORMAT, "report").model_copy(update={"folder": folder})

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from edgeprune.backends import BY_RUNTIME, Backend
 from edgeprune.errors import InputError, suggestion
 from edgeprune.files import read_toml, validated
 from edgeprune.tensorrt_ops import operators
@@ -48,7 +49,8 @@ class Target(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _full_range_on_gpus(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values if values.get("runtime") == "onnxruntime" else {"reduce_range": False, **values}
+        backend = BY_RUNTIME.get(str(values.get("runtime")))
+        return {"reduce_range": False, **values} if backend and backend.on_gpu else values
 
     @model_validator(mode="after")
     def _consistent(self) -> "Target":
@@ -59,6 +61,17 @@ class Target(BaseModel):
         if self.dla_core is not None and (self.runtime != "tensorrt" or self.precisions != ("fp16",)):
             raise ValueError("the DLA runs FP16 under TensorRT only, so dla_core needs precisions = ['fp16']")
         return self
+
+    @property
+    def backend(self) -> Backend:
+        return BY_RUNTIME[self.runtime]
+
+    def weight_levels(self, depthwise: bool) -> int:
+        """Return the INT8 steps that a weight has on each side of zero.
+
+        Without VNNI, x86 adds pairs of 8-bit products in 16 bits, and 2 * 255 * 64 is the most that fits.
+        """
+        return 64 if self.reduce_range and not (depthwise or self.backend.on_gpu) else 127
 
     @property
     def release(self) -> tuple[int, int] | None:

@@ -43,22 +43,22 @@ def classifier(width=32):
 
 
 def stripes(count, seed=0, size=16):
-    """Noisy pictures of four classes: stripes that run across or down, in the first or the second colour."""
+    """Noisy images of four classes: stripes that run across or down, in the first or the second colour."""
     random = np.random.default_rng(seed)
     labels = np.arange(count) % 4
-    pictures = random.normal(0, 1, (count, 3, size, size)).astype(np.float32)
-    for picture, label in zip(pictures, labels, strict=True):
+    images = random.normal(0, 1, (count, 3, size, size)).astype(np.float32)
+    for image, label in zip(images, labels, strict=True):
         wave = np.sin(np.arange(size) * 0.9 + random.uniform(0, 6))
-        picture[label // 2] += wave if label % 2 else wave[:, None]
-    return pictures, labels
+        image[label // 2] += wave if label % 2 else wave[:, None]
+    return images, labels
 
 
 def trained_classifier(width=32):
     torch.manual_seed(0)
     net, (x, y) = classifier(width), map(torch.from_numpy, stripes(2560, seed=9))
     optimizer = torch.optim.Adam(net.parameters(), 3e-3)
-    for pictures, labels in zip(x.split(32), y.split(32), strict=True):
+    for images, labels in zip(x.split(32), y.split(32), strict=True):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(net(pictures), labels).backward()
+        nn.functional.cross_entropy(net(images), labels).backward()
         optimizer.step()
     return net.eval()

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from edgeprune import cli
-from edgeprune.pipeline import budget, deployer
+from edgeprune.deploy import deployer
+from edgeprune.report import gathering
 from tests.data.samples import class_folders, save
 from tests.data.scenes import YoloDouble, as_yolo, scenes
 from tests.graph.builders import exported
@@ -40,7 +41,7 @@ def blocks(page, language):
 def users_folder(tmp_path, monkeypatch):
     """The files that the pages name. The recipe only keeps the builds short."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(budget, "MEASURING_SECONDS", 0.1)
+    monkeypatch.setattr(gathering, "MEASURING_SECONDS", 0.1)
     monkeypatch.setattr(deployer, "TIMING_SECONDS", 0.03)
     Path("edgeprune.toml").write_text("epochs = 0")
     Path("net.py").write_text(NETS)
@@ -51,15 +52,15 @@ def users_folder(tmp_path, monkeypatch):
         9 * torch.eye(3),
     )
     torch.save(classifier.state_dict(), "weights.pt")
-    class_folders(tmp_path / "pictures", "abc", 20)
+    class_folders(tmp_path / "photos", "abc", 20)
     Path("old.onnx").write_bytes(
         exported(nets["create"](4096), np.ones((1, 3, 8, 8), "f")).SerializeToString()
     )
     torch.save({"model": YoloDouble()}, "yolo.pt")
     as_yolo(tmp_path, 24)
-    for n, (picture, _) in enumerate(scenes(200)):
-        save(tmp_path / "scenes" / "images" / f"{n}.png", picture)
-        save(tmp_path / "scenes" / "masks" / f"{n}.png", (picture[..., :2] == 255) @ np.uint8([1, 2]))
+    for n, (image, _) in enumerate(scenes(200)):
+        save(tmp_path / "scenes" / "images" / f"{n}.png", image)
+        save(tmp_path / "scenes" / "masks" / f"{n}.png", (image[..., :2] == 255) @ np.uint8([1, 2]))
     x = torch.randn(100, 3, 8, 8)
     np.savez("pairs.npz", x=x, y=nets["denoiser"]()(x).detach() + 0.1 * torch.randn_like(x))
     Path("score.py").write_text(blocks("docs/tasks.md", "python")[0])

@@ -15,7 +15,7 @@ from edgeprune import models
 from edgeprune.data import npz, store
 from edgeprune.errors import InputError
 from tests.data.samples import class_folders, noise, opened, whole
-from tests.graph.builders import conv, exported, pictures
+from tests.graph.builders import conv, exported, images
 
 
 def capped(*words, cwd):
@@ -34,7 +34,7 @@ def capped(*words, cwd):
 @pytest.mark.parametrize(
     "name, words, cause",
     [
-        ("edgeprune.toml", (), "1 MiB"),
+        ("edgeprune.toml", (), "1 MB"),
         ("big.onnx", ("--model", "big.onnx", "--data", "digits"), "2 GiB"),
         ("big.json", ("--model", "timm:resnet18", "--data", "big.json"), "1 GiB"),
     ],
@@ -51,7 +51,7 @@ def test_a_model_over_two_gib_is_refused_before_it_is_copied():
         models.prepare(torch.nn.Linear(24000, 24000, device="meta"), "digits")
 
 
-def test_a_picture_over_the_limit_is_skipped_by_its_header(tmp_path):
+def test_a_image_over_the_limit_is_skipped_by_its_header(tmp_path):
     path = class_folders(tmp_path, "abc") / "a" / "0.png"
     data = bytearray(path.read_bytes())
     data[16:24] = struct.pack(">II", 12000, 12000)
@@ -81,7 +81,7 @@ def test_a_large_npz_streams_and_gives_the_same_samples(tmp_path, monkeypatch, s
 
 def test_onnx_runtime_keeps_no_telemetry(tmp_path):
     """With telemetry on, it keeps a device id and a queue of events in the home folder."""
-    onnx.save(exported(conv(3, 4), pictures()), tmp_path / "model.onnx")
+    onnx.save(exported(conv(3, 4), images()), tmp_path / "model.onnx")
     (home := tmp_path / "home").mkdir()
     script = "import edgeprune.graph as g; g.Runner(g.load('model.onnx'))"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env={"HOME": str(home)}, check=True)

@@ -70,14 +70,14 @@ def test_options_win_over_the_file_in_the_current_folder(tmp_path, monkeypatch):
 
 def test_paths_in_a_file_start_from_its_folder(tmp_path):
     (tmp_path / "net.py").touch()
-    (tmp_path / "pictures").mkdir()
+    (tmp_path / "images").mkdir()
     (tmp_path / "cpu").mkdir()
-    (tmp_path / "r.toml").write_text('model = "net.py:make"\ndata = "pictures"\ntarget = "cpu"\nout = "out"')
+    (tmp_path / "r.toml").write_text('model = "net.py:make"\ndata = "images"\ntarget = "cpu"\nout = "out"')
     recipe = load_recipe(tmp_path / "r.toml", {})
-    assert (recipe.model, recipe.data) == (f"{tmp_path}/net.py:make", f"{tmp_path}/pictures")
+    assert (recipe.model, recipe.data) == (f"{tmp_path}/net.py:make", f"{tmp_path}/images")
     assert (recipe.target, recipe.out) == ("cpu", tmp_path / "out")
 
 
 def test_the_default_goal_is_one_point():
     assert load_recipe(NEEDED, {}).allowed_drop == 1
-    assert load_recipe(NEEDED, {"ratio": 0.5}).allowed_drop is None
+    assert load_recipe(NEEDED, {"ratio": 0.5}).allowed_drop == 10

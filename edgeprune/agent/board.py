@@ -54,7 +54,7 @@ def conditions() -> Json:
     gpu_hz = number(node + "/cur_freq") if node else None
     found = {
         "load": round(os.getloadavg()[0], 2),
-        "available_memory_mb": available_memory_bytes() >> 20 or None,
+        "available_memory_mb": available_memory_bytes() // 10**6 or None,
         "cpu_governor": read(cpu + "scaling_governor") or None,
         "cpu_mhz": cpu_khz and cpu_khz // 1000,
         "gpu_mhz": gpu_hz and gpu_hz // 1000000,

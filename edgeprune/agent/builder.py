@@ -76,7 +76,7 @@ def _configure(api: TensorRT, builder: Any, network: Any, options: Json) -> Any:
 
 def _workspace_bytes(options: Json) -> int:
     if options["workspace_mb"]:
-        return options["workspace_mb"] << 20
+        return options["workspace_mb"] * 10**6
     # A Jetson's GPU shares the system's memory, and the kernel kills a build that takes it all.
     return min(MAX_WORKSPACE_BYTES, board.available_memory_bytes() // 4 or MAX_WORKSPACE_BYTES)
 

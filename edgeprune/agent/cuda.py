@@ -16,7 +16,7 @@ def describe_gpu() -> Json:
     return {
         "name": device.name(),
         "capability": device.compute_capability(),
-        "memory_mb": device.total_memory() >> 20,
+        "memory_mb": device.total_memory() // 10**6,
         "pci_bus_id": device.pci_bus_id(),
     }
 

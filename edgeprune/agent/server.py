@@ -21,7 +21,7 @@ class Agent:
 
     def probe(self, runtime: str) -> Json:
         folder = self._store.folder
-        return dict(probe.probe(runtime), cache=folder, free_disk_mb=board.free_disk_bytes(folder) >> 20)
+        return dict(probe.probe(runtime), cache=folder, free_disk_mb=board.free_disk_bytes(folder) // 10**6)
 
     def natural_target(self) -> str:
         return "jetson" if board.is_jetson() else "nvidia-gpu" if board.has_nvidia_gpu() else "cpu"

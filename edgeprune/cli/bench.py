@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from edgeprune.harness.results import Entry
+    from edgeprune.harness.results import BenchEntry
 
 LAYERS_SHOWN = 15
 
@@ -55,7 +55,7 @@ def command(
     print_lines(["Brackets hold 95% intervals.", *devices.values(), *result.notes])
 
 
-def _print_layers(entry: "Entry") -> None:
+def _print_layers(entry: "BenchEntry") -> None:
     from edgeprune.cli.tables import print_table
     from edgeprune.harness.wording import number
 

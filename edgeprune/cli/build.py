@@ -22,21 +22,30 @@ def command(
     out: Annotated[str | None, option("DIR", "Where the results go.", "edgeprune-build")] = None,
     max_drop: Annotated[
         float | None,
-        option("POINTS", "Goal: the fastest model within this. With another goal, a check.", "1"),
+        option(
+            "POINTS",
+            "Goal: the fastest model within this. With another goal, a check.",
+            "1, or 10 as a check",
+        ),
     ] = None,
     speedup: Annotated[
         float | None, option("X", "Goal: over the unpruned model at the same precision.")
     ] = None,
     latency_ms: Annotated[float | None, option("MS", "Goal: the median latency on the target.")] = None,
     ratio: Annotated[
-        float | None, option("SHARE", "Goal: remove this share of channels; 0 only quantizes.")
+        float | None, option("FRACTION", "Goal: remove this fraction of channels; 0 only quantizes.")
     ] = None,
     time_budget: shared.TimeBudget = None,
     epochs: Annotated[float | None, option("N", "Fine-tune this long instead; 0 skips it.")] = None,
+    plan: Annotated[str | None, option("FILE", "Repeat the build that wrote this plan.json.")] = None,
+    allow_missing_classes: Annotated[
+        bool | None,
+        Option("--allow-missing-classes", help="Let pruning lose the classes that the data lack."),
+    ] = None,
     precision: Annotated[str | None, option("NAME", "auto, int8, fp16 or fp32.", "auto")] = None,
     keep_float: Annotated[list[str] | None, option("PATTERN", "Layers not to quantize. Repeatable.")] = None,
     batch_size: Annotated[int | None, option("N", "The deployed model's batch size.", "1")] = None,
-    previews: Annotated[bool | None, Option(help="Show four held-out pictures in the report.")] = None,
+    previews: Annotated[bool | None, Option(help="Show four held-out images in the report.")] = None,
     weights: shared.Weights = None,
     input_size: shared.InputSize = None,
     mean: shared.Mean = None,
@@ -49,9 +58,9 @@ def command(
     distributed: shared.Distributed = None,
     exclude: Annotated[list[str] | None, option("PATTERN", "Layers not to prune. Repeatable.")] = None,
     cap: Annotated[
-        list[str] | None, option("PATTERN=SHARE", "The most that layers may lose. Repeatable.")
+        list[str] | None, option("PATTERN=FRACTION", "The most that layers may lose. Repeatable.")
     ] = None,
-    resize: Annotated[bool | None, Option(help="Let a search shrink the picture inside the model.")] = None,
+    resize: Annotated[bool | None, Option(help="Let a search shrink the image inside the model.")] = None,
     importance: Annotated[str | None, option("NAME", "obs, taylor, l1, l2, bn or random.", "obs")] = None,
     bn_sparsity_epochs: Annotated[
         float | None, option("N", "First train BatchNorm scales towards zero.")
@@ -62,10 +71,10 @@ def command(
     rounds: Annotated[int | None, option("N", "Reach the ratio or sparsity in steps.", "1")] = None,
     repair: Annotated[str | None, option("NAME", "Before training: refit, bn or none.", "refit")] = None,
     distill_weight: Annotated[
-        float | None, option("SHARE", "Labels get the rest of the loss.", "0.4")
+        float | None, option("FRACTION", "Labels get the rest of the loss.", "0.4")
     ] = None,
     temperature: Annotated[float | None, option("T", "Softens class scores in distillation.", "2")] = None,
-    sparsity: Annotated[str | None, option("SHARE", "Zero this share of the weights, or 2:4.")] = None,
+    sparsity: Annotated[str | None, option("FRACTION", "Zero this fraction of the weights, or 2:4.")] = None,
 ) -> None:
     """Prune, fine-tune, quantize and measure a model for a target."""
     options = dict(locals())

@@ -16,7 +16,7 @@ def command(
         typer.Option(help="A target's name or TOML file. By default, the one that suits the hardware."),
     ] = None,
 ) -> None:
-    """Say what a device has, what it lacks, and the command that mends it."""
+    """Say what a device has, what it lacks, and the command that fixes it."""
     from edgeprune.device import doctor
 
     diagnosis = doctor(target, host)
@@ -25,7 +25,7 @@ def command(
         print(f"{key.replace('_', ' '):{width}}  {value}")
     for heading, entries in (("Missing", diagnosis.lacks), ("Advice", diagnosis.advice)):
         for entry in entries:
-            print(f"\n{heading}: {entry.problem}\n  {entry.mend}")
+            print(f"\n{heading}: {entry.problem}\n  {entry.fix}")
     print(f"\n{'Not ready' if diagnosis.lacks else 'Ready'} for --target {diagnosis.target.name}.")
     if diagnosis.lacks:
         raise typer.Exit(DeviceError.exit_code)

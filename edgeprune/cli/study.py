@@ -13,13 +13,15 @@ _ONLY_FOR_BUILDS = ("max_drop", "speedup", "latency_ms", "resize", "previews", "
 
 def command(
     kind: Annotated[str, Argument(help="order, ratios, scope, criteria or lottery.")],
-    ratio: Annotated[str | None, option("SHARES", "Of the channels to remove, as 0.25,0.5.")] = None,
-    sparsity: Annotated[str | None, option("SHARES", "Of the weights to zero, in place of --ratio.")] = None,
+    ratio: Annotated[str | None, option("FRACTIONS", "Of the channels to remove, as 0.25,0.5.")] = None,
+    sparsity: Annotated[
+        str | None, option("FRACTIONS", "Of the weights to zero, in place of --ratio.")
+    ] = None,
     seeds: Annotated[int | None, option("N", "How many times to repeat, from --seed up.", "3")] = None,
     samples: Annotated[int | None, option("N", "Score on this many held-out samples.", "all")] = None,
     margin: Annotated[float | None, option("POINTS", "A difference within this is a tie.", "0.5")] = None,
     rewind: Annotated[
-        float | None, option("SHARE", "How far into training a ticket goes back to.", "0")
+        float | None, option("FRACTION", "How far into training a ticket goes back to.", "0")
     ] = None,
     epochs: Annotated[float | None, option("N", "Train each arm this long.", "0; lottery 10")] = None,
     time_budget: Annotated[str | None, option("TIME", "Or give each arm of each seed this long.")] = None,

@@ -14,7 +14,7 @@ def command(
     out: Annotated[str, option("DIR", "Where the model goes.", True)] = "edgeprune-train",
     epochs: Annotated[float | None, option("N", "Passes over the training data.", "10")] = None,
     time_budget: shared.TimeBudget = None,
-    mirror: Annotated[bool, Option("--mirror", help="Also train on mirrored pictures.")] = False,
+    mirror: Annotated[bool, Option("--mirror", help="Also train on mirrored images.")] = False,
     weights: shared.Weights = None,
     input_size: shared.InputSize = None,
     mean: shared.Mean = None,

@@ -49,6 +49,9 @@ class TableSource:
             [np.unique(part) if part.ndim > 2 else part for part in parts if part is not None]
         )
 
+    def name(self, row: int) -> str:
+        return f"row {row}"
+
     def notes(self) -> list[str]:
         return []
 

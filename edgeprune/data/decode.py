@@ -1,4 +1,4 @@
-"""Image files to upright 8-bit pictures, whatever their colour mode."""
+"""Image files to upright 8-bit images, whatever their colour mode."""
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -26,8 +26,8 @@ MAX_PIXELS = 128_000_000
 BROKEN = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
-def read_picture(path: str, pixels: Pixels) -> tuple[Image.Image, bool]:
-    """The picture, and whether its EXIF orientation turned it."""
+def read_image(path: str, pixels: Pixels) -> tuple[Image.Image, bool]:
+    """The image, and whether its EXIF orientation turned it."""
     with _opened(path) as image:
         # A JPEG can be decoded at a fraction of its size; at twice what is needed the resize hides that.
         side = int(2 * max(pixels.size) / pixels.crop_fraction)
@@ -77,7 +77,7 @@ def _orientation(image: Image.Image) -> int | None:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clamps deep pictures at 255, which turns them white."""
+    """Pillow's own conversion clamps deep images at 255, which turns them white."""
     if image.mode == "P":
         return image.convert("RGBA")  # Pillow warns when palette transparency goes straight to RGB
     if not image.mode.startswith(("I", "F")):

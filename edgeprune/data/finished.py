@@ -14,7 +14,7 @@ from edgeprune.data.opening import (
     choose_pixels,
     find,
     held_out,
-    picture_settings,
+    image_settings,
     unsplit,
 )
 from edgeprune.data.preprocess import Preprocess, read_preprocess
@@ -35,10 +35,10 @@ def open_for_model(data: Any, model_path: Path, input_shapes: Sequence[Sequence[
             known = known.model_copy(update={"boxes": boxes})
             found, saved = (found, saved or YOLO_PIXELS) if boxes else (found.unlabelled(), saved)
         found = found.for_detector() if known.boxes else found
-        pixels = choose_pixels(found, saved | picture_settings(shapes[0]), settled=bool(known.image))
+        pixels = choose_pixels(found, saved | image_settings(shapes[0]), settled=bool(known.image))
         if not saved:
             notes.append(
-                f"No preprocess.json describes pictures for {model_path}: using ImageNet's mean and std."
+                f"No preprocess.json describes images for {model_path}: using ImageNet's mean and std."
             )
     dataset = unsplit(found, pixels, [f"input {n}" for n in range(len(shapes))])
     if dataset.val is dataset.train and known.hold_out and known.hold_out.total == len(dataset.val):

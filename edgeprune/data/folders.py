@@ -1,4 +1,4 @@
-"""Recognises how a folder of pictures is laid out. It lists files and decodes none."""
+"""Recognises how a folder of images is laid out. It lists files and decodes none."""
 
 import contextlib
 import hashlib
@@ -12,19 +12,19 @@ import numpy as np
 
 from edgeprune.data import boxes
 from edgeprune.data.decode import upright_size
+from edgeprune.data.images import Images
 from edgeprune.data.masks import label_folders, pair
-from edgeprune.data.pictures import Pictures
 from edgeprune.data.task import Kind
-from edgeprune.data.tree import entries, is_picture, nothing_in, splits, unwrapped, walk
+from edgeprune.data.tree import entries, is_image, nothing_in, splits, unwrapped, walk
 from edgeprune.data.wording import listing
 from edgeprune.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The pictures to train on and, where they are kept apart, those to validate on."""
+    """The images to train on and, where they are kept apart, those to validate on and those to test on."""
 
-    parts: list[Pictures]
+    parts: list[Images]
     task: Kind = "unlabelled"
     classes: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
@@ -35,11 +35,11 @@ class Layout:
         return self if self.task == "detection" else _boxed(self.roots) or self.unlabelled()
 
     def unlabelled(self) -> "Layout":
-        return Layout([Pictures(part.paths) for part in self.parts])
+        return Layout([Images(part.paths) for part in self.parts])
 
     def common_size(self) -> tuple[int, int] | None:
-        """The size of the pictures, if 64 from across each part agree."""
-        paths = [path for part in self.parts for path in part.paths[:: len(part.paths) // 64 + 1]]
+        """The size of the images, if 64 from across each part agree."""
+        paths = [path for part in self.parts[:2] for path in part.paths[:: len(part.paths) // 64 + 1]]
         sizes = set(map(upright_size, paths)) - {None}
         return sizes.pop() if len(sizes) == 1 else None
 
@@ -68,8 +68,9 @@ def scan(*roots: Path) -> Layout:
         if paired := _segmented(pairs):
             return replace(paired, roots=roots)
         try:
-            layout = _classified([images for images, _ in pairs])
-        except InputError:  # A data.yaml may keep its pictures elsewhere.
+            folders = [images for images, _ in pairs]
+            layout = _with_test(_classified(folders[:2]), folders[2:])
+        except InputError:  # A data.yaml may keep its images elsewhere.
             if found := _boxed(roots):
                 return found
             raise
@@ -87,20 +88,24 @@ def _boxed(roots: tuple[Path, ...]) -> Layout | None:
         return None
     pairs = _split_folders(roots)
     found = boxes.read_folder(unwrapped(roots[0]), [images for images, _ in pairs])
-    if found and len(roots) > len(found.splits):  # The val folder has a file of labels of its own.
-        found = boxes.joined(found, boxes.read_folder(roots[1], [pairs[-1][0]]))
+    for root, (images, _) in list(zip(roots, pairs, strict=False))[len(found.splits) :] if found else ():
+        assert found  # Each further folder has a file of labels of its own.
+        found = boxes.joined(found, boxes.read_folder(root, [images]))
     return _with_boxes(found) if found else None
 
 
 def _with_boxes(found: boxes.Annotations) -> Layout:
-    parts = [Pictures(list(split), boxes=list(split.values())) for split in found.splits]
+    parts = [Images(list(split), boxes=list(split.values())) for split in found.splits]
     return Layout(parts, "detection", found.classes, list(found.notes))
 
 
 def _segmented(pairs: list[tuple[Path, list[Path]]]) -> Layout | None:
     parts, notes = [], []
-    for images, candidates in pairs:
-        if paired := pair(images, candidates):
+    for index, (images, candidates) in enumerate(pairs):
+        paired = None
+        with contextlib.suppress(*[InputError] * (index == 2)):  # A test split often comes with no labels.
+            paired = pair(images, candidates)
+        if paired:
             parts.append(paired[0])
             notes += paired[1]
         else:
@@ -115,7 +120,7 @@ def _classified(folders: list[Path]) -> Layout:
     # Sorted as text, as torchvision's ImageFolder does: that is the order the model was trained with.
     classes = sorted({name for groups in found for name in groups} - {""})
     if len(classes) < 2:
-        return Layout([Pictures([path for paths in groups.values() for path in paths]) for groups in found])
+        return Layout([Images([path for paths in groups.values() for path in paths]) for groups in found])
     notes = list(_class_notes(folders, found, classes))
     if set(found[-1]) == {""}:
         notes.append(f"{folders[-1]} has no class folders, so it is not used.")
@@ -123,28 +128,40 @@ def _classified(folders: list[Path]) -> Layout:
     return Layout([_numbered(groups, classes) for groups in found], "classification", tuple(classes), notes)
 
 
+def _with_test(layout: Layout, folders: list[Path]) -> Layout:
+    """Add a test folder, if there is one and it is labelled as val is."""
+    if not folders or len(layout.parts) < 2:
+        return layout
+    groups = _by_class(folders[0]) if any(walk(folders[0])) else {}
+    if groups and not layout.classes:
+        return replace(layout, parts=[*layout.parts, Images(list(walk(folders[0])))])
+    if groups and set(groups) <= set(layout.classes):
+        return replace(layout, parts=[*layout.parts, _numbered(groups, list(layout.classes))])
+    return replace(
+        layout, notes=[*layout.notes, f"{folders[0]} lacks val's class folders, so it is not used."]
+    )
+
+
 def _by_class(folder: Path) -> dict[str, list[str]]:
-    """The pictures of each subfolder, and under "" the loose ones."""
+    """The images of each subfolder, and under "" the loose ones."""
     groups: dict[str, list[str]] = {}
     for entry in entries(folder):
         if entry.is_dir():
             # macOS spells accents with two code points, other systems with one.
             name = unicodedata.normalize("NFC", os.fsencode(entry.name).decode(errors="backslashreplace"))
             groups[name] = list(walk(entry.path))
-        elif is_picture(entry):
+        elif is_image(entry):
             groups.setdefault("", []).append(entry.path)
     if not any(groups.values()):
         raise nothing_in(folder)
     return {name: paths for name, paths in groups.items() if paths}
 
 
-def _numbered(groups: dict[str, list[str]], classes: list[str]) -> Pictures:
+def _numbered(groups: dict[str, list[str]], classes: list[str]) -> Images:
     if set(groups) == {""}:
-        return Pictures(groups[""])
+        return Images(groups[""])
     paths = [path for name in classes for path in groups.get(name, [])]
-    return Pictures(
-        paths, np.repeat(np.arange(len(classes)), [len(groups.get(name, [])) for name in classes])
-    )
+    return Images(paths, np.repeat(np.arange(len(classes)), [len(groups.get(name, [])) for name in classes]))
 
 
 def _class_notes(folders: list[Path], found: list[dict[str, list[str]]], classes: list[str]) -> Iterator[str]:
@@ -152,9 +169,9 @@ def _class_notes(folders: list[Path], found: list[dict[str, list[str]]], classes
         if set(groups) == {""}:
             continue
         if "" in groups:
-            yield f"Left out {len(groups[''])} pictures that lie beside the class folders of {folder}."
+            yield f"Left out {len(groups[''])} images that lie beside the class folders of {folder}."
         if lacking := [name for name in classes if name not in groups]:
-            yield f"{folder} has no pictures of {listing(lacking)}; classes are matched by name."
+            yield f"{folder} has no images of {listing(lacking)}; classes are matched by name."
     if all(name.isdecimal() for name in classes) and classes != sorted(classes, key=int):
         yield (
             f"Classes are in text order, as in torchvision's ImageFolder: {listing(classes)}. "

@@ -1,6 +1,6 @@
 """Ties the labels in the data to the model's outputs: the task, the classes, and any change of head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import distribution
@@ -17,6 +17,7 @@ from edgeprune.errors import InputError
 
 IGNORE = 255  # in the masks of a batch, a pixel with no label
 PROBE = 64
+PLACEHOLDERS = ("background", "n/a")  # torchvision's detectors have such outputs, which no label ever names.
 RETRAIN = "Check --model and --data, or fit a new head with `edgeprune train`."
 
 
@@ -50,6 +51,18 @@ def match_outputs(
     return _by_shape(dataset, output, known, new_head)
 
 
+def missing_classes(dataset: Dataset, present: Collection[int]) -> list[str]:
+    """Name the model's classes that are neither among `present` nor in the training labels."""
+    absent = {n for n, name in enumerate(dataset.classes) if name.strip("_").lower() not in PLACEHOLDERS}
+    absent -= {*present, dataset.preprocess.ignore_index}
+    train = dataset.train
+    for rows in np.array_split(train.rows, len(train) // 256 + 1):
+        if absent and train.labelled:
+            labels = train.relabel(train.source.labels(rows))
+            absent -= set((labels[:, 0] if dataset.task.boxes else labels).astype(int).tolist())
+    return [dataset.classes[n] for n in sorted(absent)]
+
+
 @cache
 def imagenet_ids() -> tuple[str, ...]:
     """ImageNet's WordNet ids in output order, read from timm's files: importing timm would load torch."""
@@ -62,6 +75,7 @@ def _settled(dataset: Dataset, relabel: Callable[..., np.ndarray], *notes: str, 
         dataset,
         train=replace(dataset.train, relabel=relabel),
         val=replace(dataset.val, relabel=relabel),
+        test=dataset.test and replace(dataset.test, relabel=relabel),
         preprocess=dataset.preprocess.model_copy(update=facts),
         remarks=(*dataset.remarks, *notes),
     )
@@ -72,7 +86,7 @@ def _width(output: tuple[int, ...], rank: int, labels: str) -> int:
     if (rank == 1) != (np.prod(rest) == 1) or len(output) > 3:
         raise InputError(
             f"The data have {labels}, but the model's first output is {dimensions(output)} for each sample. "
-            "To compress it without labels, give a flat folder of pictures, or arrays with no y."
+            "To compress it without labels, give a flat folder of images, or arrays with no y."
         )
     return width
 

@@ -16,12 +16,12 @@ from edgeprune.data.tables import Columns, Items, Table, fields
 from edgeprune.data.wording import listing
 from edgeprune.errors import InputError
 
-MAX_HELD_BYTES = 256 << 20  # Larger arrays are copied to the cache's disk a sample at a time.
+MAX_HELD_BYTES = 256 * 10**6  # Larger arrays are copied to the cache's disk a sample at a time.
 _HEADERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
 
 def read_npz(path: Path) -> list[Table]:
-    """`x` and `y`; or `x_train`, `y_train` and `x_val`, `y_val` (or `_test`)."""
+    """`x` and `y`; or `x_train`, `y_train` and `x_val`, `y_val`, or `_test` too or instead."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {one.filename.lower().removesuffix(".npy"): one for one in archive.infolist()}
@@ -34,12 +34,12 @@ def read_npz(path: Path) -> list[Table]:
                 }
                 return {name: found[name] for name in sorted(found, key=lambda n: (len(n), n))}
 
-            train, val = part("") or part("_train"), part("_val(?:id)?") or part("_test")
+            train, val, test = part("") or part("_train"), part("_val(?:id)?"), part("_test")
             if not set(train) - {"y"}:
                 raise InputError(
                     f"{path} holds {listing(members) or 'nothing'}, but no 'x'. Name the inputs x, the labels y."
                 )
-            return [_table(archive, one) for one in (train, val) if one]
+            return [_table(archive, one) for one in (train, val, test) if one]
     except (OSError, ValueError, EOFError, TypeError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             f"{path} is not an .npz of plain arrays. Write it with np.savez(path, x=x, y=y)."

@@ -15,15 +15,17 @@ MAX_STREAMED = 200_000
 
 
 def read_objects(data: Any) -> list[Table]:
-    """One table, or two from a (train, val) pair."""
-    return [_table(part) for part in (data if _is_pair(data) else [data])]
+    """Return one table, or one for each part of a (train, val) or (train, val, test) tuple."""
+    return [_table(part) for part in (data if _is_split(data) else [data])]
 
 
-def _is_pair(data: Any) -> bool:
-    if not isinstance(data, tuple | list) or len(data) != 2:
+def _is_split(data: Any) -> bool:
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         return False
     if all(map(is_array, data)):
-        return len(data[0]) != len(data[1]) and data[0].shape[1:] == data[1].shape[1:] != ()
+        return (
+            len(data) == 2 and len(data[0]) != len(data[1]) and data[0].shape[1:] == data[1].shape[1:] != ()
+        )
     batches = isinstance(data, list) and isinstance(data[0], tuple | list | Mapping)
     return not batches and not any(map(is_array, data))
 

@@ -11,10 +11,10 @@ import numpy as np
 from edgeprune.data import boxes
 from edgeprune.data.arrays import TableSource
 from edgeprune.data.folders import Layout, scan
+from edgeprune.data.images import ImageSource
 from edgeprune.data.named import digits, named_folder
 from edgeprune.data.npz import read_npz
 from edgeprune.data.objects import read_objects
-from edgeprune.data.pictures import PictureSource
 from edgeprune.data.preprocess import HoldOut, Pixels, Preprocess
 from edgeprune.data.split import Dataset, Source, Split
 from edgeprune.data.tables import Table
@@ -22,7 +22,7 @@ from edgeprune.data.wording import dimensions
 from edgeprune.errors import InputError, similar_file
 from edgeprune.files import validated
 
-VAL_SHARE = 0.2
+VAL_FRACTION = 0.2
 MAX_VAL = 5000
 MAX_SIDE = 8192
 
@@ -32,7 +32,7 @@ Shape = Sequence[int | None]
 
 def find(data: Any) -> Found:
     """List the samples without decoding any; quick enough to come before the model is loaded."""
-    parts = data if isinstance(data, tuple | list) and len(data) == 2 else [data]
+    parts = data if isinstance(data, tuple | list) and len(data) in (2, 3) else [data]
     if not all(isinstance(part, str | os.PathLike) for part in parts):
         return read_objects(data)
     paths = [_existing(part) for part in parts]
@@ -41,9 +41,9 @@ def find(data: Any) -> Found:
     ):
         return scan(*paths)
     if all(path.suffix.lower() == ".npz" for path in paths):
-        return [table for path in paths for table in read_npz(path)][:2]
+        return [table for path in paths for table in read_npz(path)][: max(len(paths), 3 * (len(paths) == 1))]
     raise InputError(
-        f"{paths[-1]} is not a folder, an .npz, a data.yaml or a COCO file. Give --data the folder that holds the pictures."
+        f"{paths[-1]} is not a folder, an .npz, a data.yaml or a COCO file. Give --data the folder that holds the images."
     )
 
 
@@ -61,12 +61,12 @@ def _existing(data: str | os.PathLike[str]) -> Path:
 
 
 def choose_pixels(layout: Layout, settings: dict[str, Any], *, settled: bool = False) -> Pixels:
-    """Fill in what `settings` leaves open from the pictures themselves. `settled` ones came from training."""
+    """Fill in what `settings` leaves open from the images themselves. `settled` ones came from training."""
     own = None if settled else layout.common_size()
     size = settings.get("size") or own
     if size is None:
         raise InputError(
-            "The pictures differ in size and the model names none. Give --input-size, such as 224."
+            "The images differ in size and the model names none. Give --input-size, such as 224."
         )
     if max(size) > MAX_SIDE:
         raise InputError(f"An input size of {dimensions(size)} is over the limit of {MAX_SIDE} a side.")
@@ -112,23 +112,28 @@ def open_dataset(
 def unsplit(found: Found, pixels: Pixels | None, inputs: Sequence[str]) -> Dataset:
     """Where the data have no val split, val is train."""
     sources: list[Source]
+    notes: tuple[str, ...]
     if isinstance(found, Layout):
         if len(inputs) != 1 or pixels is None:
             raise InputError(
                 f"The model takes {len(inputs)} inputs, but a folder gives one. Use an .npz with x0, x1, ..."
             )
-        sources = [PictureSource(part, pixels) for part in found.parts]
+        sources = [ImageSource(part, pixels) for part in found.parts]
         preprocess = Preprocess(image=pixels, task=found.task, classes=found.classes)
         notes = tuple(found.notes)
     else:
         sources, preprocess, notes = [TableSource(table, inputs) for table in found], Preprocess(), ()
         shapes = [[array.shape[1:] for array in source.batch(np.array([0])).inputs] for source in sources]
+        if len(sources) == 3 and (shapes[2], sources[2].labelled) != (shapes[1], sources[1].labelled):
+            del sources[2], shapes[2]
+            notes = ("The test split lacks val's labels or shape, so it is not used.",)
         if shapes[0] != shapes[-1] or sources[0].labelled > sources[-1].labelled:
             raise InputError(
                 "Train and val differ in the shape of their inputs, or val lacks labels. Make them alike."
             )
     splits = [Split(source, np.arange(len(source))) for source in sources]
-    return Dataset(splits[0], splits[-1], preprocess, lambda: _digest(found), notes)
+    test = splits.pop() if len(splits) == 3 else None
+    return Dataset(splits[0], splits[-1], preprocess, lambda: _digest(found), notes, test=test)
 
 
 def _digest(found: Found) -> str | None:
@@ -140,17 +145,17 @@ def held_out(dataset: Dataset, hold_out: HoldOut) -> Dataset:
     total = hold_out.total
     if total < 2:
         raise InputError("The data hold one sample. Give at least two, and some hundreds for a sound result.")
-    train, val = dataset.train.partition(min(max(round(total * VAL_SHARE), 1), MAX_VAL), hold_out.seed)
+    train, val = dataset.train.partition(min(max(round(total * VAL_FRACTION), 1), MAX_VAL), hold_out.seed)
     note = f"There is no val split, so {len(val)} of {total} samples are held out (seed {hold_out.seed})."
     preprocess = dataset.preprocess.model_copy(update={"hold_out": hold_out})
     return replace(dataset, train=train, val=val, preprocess=preprocess, remarks=(*dataset.remarks, note))
 
 
-def picture_settings(shape: Shape) -> dict[str, Any]:
-    """What an input of this shape, batch first, says about the pictures that it takes."""
+def image_settings(shape: Shape) -> dict[str, Any]:
+    """What an input of this shape, batch first, says about the images that it takes."""
     if len(shape) != 4 or shape[1] not in (1, 3, None):
         raise InputError(
-            f"The model's input is {dimensions(shape)}, not pictures as Nx3xHxW or Nx1xHxW. "
+            f"The model's input is {dimensions(shape)}, not images as Nx3xHxW or Nx1xHxW. "
             "Give --data an .npz of arrays in that shape."
         )
     return {"colour": "grey" if shape[1] == 1 else "RGB"} | (
@@ -163,7 +168,9 @@ def check_shapes(dataset: Dataset, shapes: Sequence[Shape]) -> None:
         if len(shape) != array.ndim or any(
             a not in (None, b) for a, b in zip(shape[1:], array.shape[1:], strict=True)
         ):
-            step = "Leave out --input-size" if dataset.preprocess.image else "Store the arrays in that shape"
+            step = (
+                "Leave out --input-size" if dataset.preprocess.image else "RowStore the arrays in that shape"
+            )
             raise InputError(
                 f"The model takes {dimensions(shape[1:])} for each sample, but the data are "
                 f"{dimensions(array.shape[1:])}. {step}, or export the model again."

@@ -1,4 +1,4 @@
-"""The one definition of how a picture becomes a model input, and what the outputs mean: preprocess.json."""
+"""The one definition of how an image becomes a model input, and what the outputs mean: preprocess.json."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ class Pixels(BaseModel):
         return np.asarray(canvas)
 
     def frame(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """The left, top, width and height of the part of the input that a picture of that size fills."""
+        """The left, top, width and height of the part of the input that an image of that size fills."""
         rows, columns = self.size
         if self.resize != "letterbox":
             return 0, 0, columns, rows
@@ -103,7 +103,7 @@ def read_preprocess(folder: Path) -> Preprocess | None:
     try:
         values = json.loads(path.read_bytes())
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Mend it, or build again.") from error
+        raise InputError(f"{path} is not valid JSON: {error}. Fix it, or build again.") from error
     if isinstance(values, dict) and isinstance(found := values.get("format"), int) and found > FORMAT:
         raise InputError(f"{path} has format {found}; this edgeprune reads {FORMAT}. Upgrade edgeprune.")
     known = validated(Preprocess, values, str(path))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from edgeprune.data.pictures import Pictures, PictureSource
+from edgeprune.data.images import Images, ImageSource
 from edgeprune.data.preprocess import ANCHORS_NAME, FILE_NAME, Pixels, Run
 from edgeprune.data.split import Dataset
 from edgeprune.files import atomic, write_text
@@ -37,7 +37,7 @@ def _test_card(path: Path, pixels: Pixels) -> tuple[np.ndarray, ...]:
     rows, columns = pixels.size
     with atomic(path) as scratch:
         Image.fromarray(blocks).resize((columns * 3, rows * 2), Image.Resampling.NEAREST).save(scratch)
-    return PictureSource(Pictures([str(path)]), pixels).batch(np.array([0])).inputs
+    return ImageSource(Images([str(path)]), pixels).batch(np.array([0])).inputs
 
 
 def _noise_like(array: np.ndarray) -> np.ndarray:

@@ -30,6 +30,7 @@ class Source(Protocol):
     def readable(self, rows: np.ndarray) -> np.ndarray: ...
     def batch(self, rows: np.ndarray) -> Batch: ...
     def labels(self, rows: np.ndarray) -> np.ndarray: ...
+    def name(self, row: int) -> str: ...
     def notes(self) -> list[str]: ...
 
 
@@ -50,7 +51,7 @@ class Split:
 
     @property
     def images(self) -> bool:
-        """Whether the inputs are NCHW pictures, which may be shifted and flipped."""
+        """Whether the inputs are NCHW images, which may be shifted and flipped."""
         return self.source.images
 
     def batch(self, indices: Indices) -> Batch:
@@ -67,7 +68,7 @@ class Split:
             yield self.batch(np.arange(start, min(start + size, len(self))))
 
     def readable(self) -> "Split":
-        """Without its broken files, for scoring. This decodes every picture."""
+        """Without its broken files, for scoring. This decodes every image."""
         self._first_readable()
         return replace(self, rows=self.rows[self.source.readable(self.rows)])
 
@@ -111,6 +112,7 @@ class Dataset:
     remarks: tuple[str, ...] = ()
     metric: Callable[..., float] | None = None
     loss: Callable[..., Any] | None = None
+    test: Split | None = None  # It is only reported on, and chooses nothing.
 
     @property
     def task(self) -> Task:

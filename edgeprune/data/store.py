@@ -12,7 +12,7 @@ from edgeprune.errors import InputError
 from edgeprune.files import cache_root
 
 
-class Store:
+class RowStore:
     """Rows of arrays. Plain reads, unlike a memory map, add nothing to the resident size of the process,
     and a full disk is an error rather than a crash."""
 

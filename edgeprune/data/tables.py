@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgeprune.data.store import Store
+from edgeprune.data.store import RowStore
 from edgeprune.data.wording import dimensions, listing
 from edgeprune.errors import InputError
 
@@ -77,7 +77,7 @@ class Items:
         fingerprint: str | None = None,
     ) -> None:
         self.count, self._read, self.targets = count, read, targets
-        self._store, self._fingerprint = Store(), fingerprint
+        self._store, self._fingerprint = RowStore(), fingerprint
         self._first: Fields = {}
 
     def add(self, row: int, sample: Fields) -> None:

@@ -1,4 +1,4 @@
-"""Finds pictures and splits in a tree of folders, past the litter that tools leave in it."""
+"""Finds images and splits in a tree of folders, past the litter that tools leave in it."""
 
 import os
 import re
@@ -20,19 +20,19 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def is_picture(entry: os.DirEntry[str]) -> bool:
+def is_image(entry: os.DirEntry[str]) -> bool:
     """A dead link counts, so that it is reported as broken; a pipe, which would block a read, does not."""
     return entry.name.lower().endswith(SUFFIXES) and (entry.is_file() or not os.path.exists(entry))
 
 
 def walk(folder: Path | str, seen: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every picture under `folder`. Links are followed, but not in circles."""
+    """Every image under `folder`. Links are followed, but not in circles."""
     if (real := os.path.realpath(folder)) in seen:
         return
     for entry in entries(folder):
         if entry.is_dir():
             yield from walk(entry.path, seen | {real})
-        elif is_picture(entry):
+        elif is_image(entry):
             yield entry.path
 
 
@@ -43,11 +43,12 @@ def children(folder: Path, pattern: str = ".+") -> list[Path]:
 
 
 def splits(root: Path) -> list[Path]:
-    """The train and val folders, or the one folder that holds everything."""
-    found = children(root, TRAIN)[:1] + (children(root, VAL) or children(root, TEST))[:1]
+    """Return the train, val and test folders, or the one folder that holds everything. A lone test serves as val."""
+    train, held_out = children(root, TRAIN)[:1], children(root, VAL)[:1] + children(root, TEST)[:1]
+    found = train + held_out[: 2 if train else 1]
     inside = children(root)
     # "train" is also a class, beside "car" and "ship"; as a split it has folders of its own.
-    if len(found) == 2 or (found and (len(inside) == 1 or children(found[0]))):
+    if len(found) >= 2 or (found and (len(inside) == 1 or children(found[0]))):
         return found
     return splits(inside[0]) if _wraps(root) else [root]
 
@@ -60,11 +61,11 @@ def unwrapped(root: Path) -> Path:
 def _wraps(root: Path) -> bool:
     inside = children(root)
     lone = len(inside) == 1 and not inside[0].is_symlink()
-    return lone and bool(children(inside[0])) and not any(map(is_picture, entries(root)))
+    return lone and bool(children(inside[0])) and not any(map(is_image, entries(root)))
 
 
 def nothing_in(folder: Path) -> InputError:
     return InputError(
-        f"There are no pictures in {folder}. Give --data a folder of JPEG, PNG or similar files, "
+        f"There are no images in {folder}. Give --data a folder of JPEG, PNG or similar files, "
         "with a subfolder for each class if they have labels."
     )

@@ -1,4 +1,4 @@
-"""A folder that builds and benchmarks a model on a board that is out of reach, without edgeprune."""
+"""A folder that builds and benchmarks a model on a board that is not connected, without edgeprune."""
 
 import json
 import shlex

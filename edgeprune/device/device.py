@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from edgeprune import progress
+from edgeprune import clock, progress
 from edgeprune.agent.store import file_digest
 from edgeprune.device import transfer
 from edgeprune.device.facts import Facts, resolve
@@ -51,22 +51,24 @@ class Device:
     def __init__(self, target: Target, link: Link, control: AgentProcess) -> None:
         self._link, self._control = link, control
         self._engines: dict[tuple[str, int], str] = {}
+        self.engine_seconds = 0.0  # Spent on building engines, which no time budget covers.
         self._facts = facts = probe(link, target.runtime)
         self._gpu = facts.gpu.model_dump() if facts.gpu else None
         self.target = resolve(target, facts)
         self._lacks = lacks(self.target, facts, remote=link.host is not None)
-        self.is_local = link.host is None
         self.can_run = not self._lacks
-        self.saturates = facts.sums_in_16_bits and not self.target.reduce_range
+        self.times_quickly = self.can_run and not target.backend.builds_engines
+        saturates = facts.sums_in_16_bits and not self.target.reduce_range
+        self.answers_as_host = self.times_quickly and link.host is None and not saturates
         builds_without_gpu = facts.fits(target) and {"numpy", "tensorrt_rtx"} <= facts.versions.keys()
-        self.can_build = builds_without_gpu or (self.can_run and target.runtime != "onnxruntime")
+        self.can_build = builds_without_gpu or (self.can_run and target.backend.builds_engines)
         self.notes = self._notes(target)
 
     def state(self) -> DeviceState:
         facts, target = self._facts, self.target
         state = self._control.call("state", gpu=self._gpu)
         identity = {"device": facts.name, "runtime": target.runtime, **state["settings"]}
-        if target.runtime == "onnxruntime":
+        if not target.backend.on_gpu:
             identity["threads"] = str(target.threads)
         if target.dla_core is not None:
             identity["dla_core"] = str(target.dla_core)
@@ -75,7 +77,7 @@ class Device:
 
     def check(self, onnx_path: Path) -> str | None:
         """Parse the file on the device, else with TensorRT-RTX. Gives the parser's name, if any."""
-        if self.target.runtime == "onnxruntime":
+        if not self.target.backend.builds_engines:
             return None
         options = build_options(_existing(onnx_path), self.target, 1)
         if self.can_build:
@@ -108,7 +110,7 @@ class Device:
         """The error that says why this device cannot do the work."""
         if not self._lacks:
             return InputError(f"{self.target.name} runs the ONNX file itself, and has no engine to build.")
-        reasons = "".join(f"\n  {lack.problem}: {lack.mend}" for lack in self._lacks)
+        reasons = "".join(f"\n  {lack.problem}: {lack.fix}" for lack in self._lacks)
         kind = InputError if self._link.host and not self._facts.fits(self.target) else DeviceError
         return kind(f"Cannot run {self.target.name} models on {self._link.place}:{reasons}")
 
@@ -120,7 +122,7 @@ class Device:
         if not self.can_run:
             raise self.unable()
         is_engine = path.suffix.lower() in ENGINE_SUFFIXES
-        if self.target.runtime != "onnxruntime":
+        if self.target.backend.builds_engines:
             return self._place(path) if is_engine else self._engine(path, batch_size)
         if is_engine:
             raise InputError(
@@ -135,8 +137,12 @@ class Device:
         if key not in self._engines:  # the device caches too, but takes seconds to import TensorRT and look
             options = {**build_options(onnx_path, self.target, batch_size), "gpu": self._gpu}
             path = self._place(onnx_path)
-            with progress.bar(f"Building an engine on {self._link.place}"):
+            title = f"Building engine {len(self._engines) + 1} ({options['precision'].upper()}) on {self._link.place}"
+            progress.say(f"{title}.")
+            started = clock.now()
+            with progress.bar(title):
                 self._engines[key] = _call_once(self._link, "build", path=path, options=options)
+            self.engine_seconds += clock.now() - started
         return self._engines[key]
 
     def _place(self, path: Path) -> str:
@@ -147,7 +153,7 @@ class Device:
         if not facts.fits(target):
             what = "Orin on JetPack 6" if asked.name == "jetson" else target.description or target.name
             return [
-                f"No {asked.name} is in reach, so this is for {what}, and nothing is measured on the target."
+                f"No {asked.name} is connected, so this is for {what}, and nothing is measured on the target."
             ]
         notes = []
         if facts.is_jetson and target.runtime == "tensorrt":

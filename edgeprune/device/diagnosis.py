@@ -1,4 +1,4 @@
-"""What a device has, what it lacks, and how to mend it."""
+"""What a device has, what it lacks, and how to fix it."""
 
 import os
 
@@ -60,10 +60,10 @@ def _advice(facts: Facts, readings: dict[str, str]) -> list[Lack]:
     advice = []
     if facts.is_jetson and readings.get("gpu_clock") == "free":
         advice.append(
-            Lack(problem="the clocks follow the load, so timings will vary", mend="sudo jetson_clocks")
+            Lack(problem="the clocks follow the load, so timings will vary", fix="sudo jetson_clocks")
         )
     if facts.free_disk_mb < LOW_DISK_MB:
         advice.append(
-            Lack(problem="the disk is nearly full", mend=f"free some space, or delete {facts.cache}")
+            Lack(problem="the disk is nearly full", fix=f"free some space, or delete {facts.cache}")
         )
     return advice

@@ -73,7 +73,7 @@ def resolve(target: Target, facts: Facts) -> Target:
     """The target with what was assumed replaced by what was found, if this is its hardware."""
     if not facts.fits(target):
         return target
-    if target.runtime != "onnxruntime":
+    if target.backend.on_gpu:
         return _for_gpu(_for_board(target, facts), facts)
     if "reduce_range" in target.model_fields_set:
         return target

@@ -1,4 +1,4 @@
-"""What a device lacks for a target, and the command that mends each lack."""
+"""What a device lacks for a target, and the command that fixes each lack."""
 
 import shlex
 import sys
@@ -14,36 +14,32 @@ OLDEST_TENSORRT = (8, 2)
 
 class Lack(BaseModel):
     problem: str
-    mend: str
+    fix: str
 
 
 def lacks(target: Target, facts: Facts, remote: bool) -> list[Lack]:
     """Everything that stops the target's models from running on this device."""
     if not facts.fits(target):
         choice = "--target jetson" if facts.is_jetson and target.device_tree else "--host with that device"
-        return [
-            Lack(problem=f"{facts.name} is not the device that {target.name} names", mend=f"use {choice}")
-        ]
+        return [Lack(problem=f"{facts.name} is not the device that {target.name} names", fix=f"use {choice}")]
     found = [
         Lack(
             problem=f"there is no usable {name.replace('gpu', 'GPU')} ({reason})",
-            mend=_mend(name, target, facts, remote),
+            fix=_fix(name, target, facts, remote),
         )
         for name, reason in facts.errors.items()
     ]
     version = facts.versions.get("tensorrt")
     if version and numbers(version) < OLDEST_TENSORRT:
-        mend = (
-            "install JetPack 4.6.1 or later" if facts.is_jetson else _mend("tensorrt", target, facts, remote)
-        )
-        found.append(Lack(problem=f"TensorRT {version} is older than 8.2", mend=mend))
+        fix = "install JetPack 4.6.1 or later" if facts.is_jetson else _fix("tensorrt", target, facts, remote)
+        found.append(Lack(problem=f"TensorRT {version} is older than 8.2", fix=fix))
     if facts.gpu and target.dla_core is not None and target.dla_core >= facts.gpu.dla_cores:
         problem = f"there is no DLA core {target.dla_core} (TensorRT sees {facts.gpu.dla_cores})"
-        found.append(Lack(problem=problem, mend="take dla_core out of the target file"))
+        found.append(Lack(problem=problem, fix="take dla_core out of the target file"))
     return found
 
 
-def _mend(name: str, target: Target, facts: Facts, remote: bool) -> str:
+def _fix(name: str, target: Target, facts: Facts, remote: bool) -> str:
     if name == "gpu":
         if facts.is_jetson:
             return "sudo usermod -aG video,render $USER, and log in again"

@@ -7,6 +7,8 @@ from edgeprune.graph.runner import Arrays
 
 # Float32 sums taken in another order differ by about 1e-6.
 EXACT = 1e-3
+# An engine rounds in other places than the simulation does; past this it computes something else.
+ENGINE_TOLERANCE = 0.5
 # Channels whose sizes are within this factor are taken to share a unit.
 _UNIT_GAP = 8
 # Fewer values than this do not tell a channel's size.

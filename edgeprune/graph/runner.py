@@ -32,7 +32,7 @@ class Runner:
         except Exception as error:  # ONNX Runtime's errors share no other base class
             raise StageError(f"ONNX Runtime cannot load the model: {error}") from error
         inputs = self._session.get_inputs()
-        self._names = [entry.name for entry in inputs]
+        self.shapes = {entry.name: entry.shape for entry in inputs}
         first = inputs[0].shape[0] if inputs[0].shape else None
         self.batch_size: int | None = first if isinstance(first, int) and first > 0 else None
 
@@ -54,7 +54,7 @@ class Runner:
     def run(self, inputs: Arrays) -> list[np.ndarray]:
         """One call of the model, on exactly these arrays."""
         try:
-            outputs = self._session.run(None, dict(zip(self._names, inputs, strict=True)))
+            outputs = self._session.run(None, dict(zip(self.shapes, inputs, strict=True)))
         except Exception as error:
             raise StageError(f"ONNX Runtime cannot run the model: {error}") from error
         return [np.atleast_1d(output) for output in outputs]

@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from edgeprune.batch_norm import affine
 from edgeprune.graph import layers
 from edgeprune.graph.edit import attribute, constant, only_reader, operand, pack, replace, settle, unpack
 
@@ -53,8 +54,7 @@ def batch_norm_terms(norm: ir.Node) -> tuple[np.ndarray, np.ndarray] | None:
     gain, shift, mean, variance = (constant(norm, index) for index in range(1, 5))
     if gain is None or shift is None or mean is None or variance is None or len(norm.outputs) > 1:
         return None
-    factors = gain / np.sqrt(variance + attribute(norm, "epsilon", 1e-5))
-    return factors, shift - mean * factors
+    return affine(gain, shift, mean, variance, attribute(norm, "epsilon", 1e-5))
 
 
 def _merge_batch_norm(norm: ir.Node) -> None:

@@ -10,7 +10,7 @@ from edgeprune.files import validated, write_text
 from edgeprune.harness.accuracy import score, unpruned
 from edgeprune.harness.measurement import latency_ratio
 from edgeprune.harness.paths import PathLike, check_outputs, model_file
-from edgeprune.harness.results import BenchResult, Entry
+from edgeprune.harness.results import BenchEntry, BenchResult
 from edgeprune.harness.rounds import measure
 from edgeprune.harness.settings import Settings
 from edgeprune.harness.statistics import ROUNDS_FOR_A_VERDICT
@@ -35,7 +35,7 @@ def bench(
     models = {str(name): model_file(name) for name in _listed(model, "model")}
     targets = [load_target(name) for name in _listed(target, "target")]
     check_outputs([json], [*models.values(), data])
-    entries: list[Entry] = []
+    entries: list[BenchEntry] = []
     notes: list[str] = []
     for one in targets:
         with connect(one, host) as device:
@@ -57,7 +57,7 @@ def _listed(names: PathLike | Sequence[PathLike], kind: str) -> Sequence[PathLik
 
 def _on_device(
     models: Mapping[str, Path], device: Device, settings: Settings, data: PathLike | None, profile: bool
-) -> tuple[list[Entry], list[str]]:
+) -> tuple[list[BenchEntry], list[str]]:
     accuracy, notes = {}, []
     first = next(iter(models.values()))
     if data is not None:
@@ -74,7 +74,9 @@ def _on_device(
     return entries, notes
 
 
-def _timed(models: Mapping[str, Path], device: Device, settings: Settings, batch_size: int) -> list[Entry]:
+def _timed(
+    models: Mapping[str, Path], device: Device, settings: Settings, batch_size: int
+) -> list[BenchEntry]:
     measured = measure(
         models,
         device,
@@ -85,13 +87,13 @@ def _timed(models: Mapping[str, Path], device: Device, settings: Settings, batch
     )
     # Read after the work, so that clocks and temperature are those of a busy device.
     setup = settings.on(device)
-    entries = [Entry(model=name, setup=setup, measurement=one) for name, one in measured.items()]
+    entries = [BenchEntry(model=name, setup=setup, measurement=one) for name, one in measured.items()]
     for entry in entries[1:]:
         entry.ratio = latency_ratio(entry.measurement.rounds, entries[0].measurement.rounds)
     return entries
 
 
-def _late_frames(entry: Entry, settings: Settings) -> list[str]:
+def _late_frames(entry: BenchEntry, settings: Settings) -> list[str]:
     samples = [ms for one in entry.measurement.rounds for ms in one.total_ms]
     late = sum(ms > settings.interval_ms for ms in samples)
     if not (settings.fps and late):

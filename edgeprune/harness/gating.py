@@ -7,10 +7,10 @@ from edgeprune.device import connect
 from edgeprune.errors import InputError
 from edgeprune.files import validated, write_text
 from edgeprune.harness import ci
-from edgeprune.harness.judging import Judge
+from edgeprune.harness.judging import LimitChecker
 from edgeprune.harness.limits import QUANTITIES, RELATIVE, SCORED, Limits, overall
 from edgeprune.harness.paths import PathLike, check_outputs, model_file
-from edgeprune.harness.results import Entry, GateResult, stored_baseline
+from edgeprune.harness.results import BenchEntry, GateResult, stored_baseline
 from edgeprune.harness.settings import Settings
 from edgeprune.target import load_target
 
@@ -43,20 +43,20 @@ def gate(
     check_outputs([json, junit, markdown], [path, other_path, data])
     with connect(load_target(target), host) as device:
         setup = settings.on(device)
-        other: Path | Entry | None = other_path
+        other: Path | BenchEntry | None = other_path
         if other_path and _stored(other_path):
             other = stored_baseline(other_path, setup, batch_size)
-        judge = Judge(path, other, wanted, device, settings)
-        checks = judge.size() + judge.accuracy(data) + judge.sampled()
+        checker = LimitChecker(path, other, wanted, device, settings)
+        checks = checker.size() + checker.accuracy(data) + checker.sampled()
         result = GateResult(
             verdict=overall(checks),
             model=str(model),
             baseline=None if baseline is None else str(baseline),
             checks=checks,
             setup=setup,
-            measurements=judge.measurements,
-            accuracy=judge.scores,
-            notes=list(dict.fromkeys(device.notes + judge.notes)),
+            measurements=checker.measurements,
+            accuracy=checker.scores,
+            notes=list(dict.fromkeys(device.notes + checker.notes)),
         )
     for file, render in ((json, GateResult.model_dump_json), (junit, ci.junit), (markdown, ci.markdown)):
         if file is not None:

@@ -6,10 +6,10 @@ from pathlib import Path
 from edgeprune.device import Device
 from edgeprune.errors import InputError
 from edgeprune.harness.accuracy import score, unpruned
-from edgeprune.harness.limits import MIB, SAMPLED, Check, Limits, exact, growth, overall, sampled
+from edgeprune.harness.limits import MB, SAMPLED, LimitCheck, Limits, exact, growth, overall, sampled
 from edgeprune.harness.measurement import Measurement
 from edgeprune.harness.paths import PathLike
-from edgeprune.harness.results import Accuracy, Entry
+from edgeprune.harness.results import Accuracy, BenchEntry
 from edgeprune.harness.rounds import Rounds, measure
 from edgeprune.harness.settings import Settings
 from edgeprune.harness.statistics import ROUNDS_FOR_A_VERDICT, Estimate
@@ -18,11 +18,11 @@ SAMPLES_FOR_P99 = 100
 
 
 @dataclass
-class Judge:
+class LimitChecker:
     """`baseline` is a model to measure in this run, or a stored result."""
 
     model: Path
-    baseline: Path | Entry | None
+    baseline: Path | BenchEntry | None
     limits: Limits
     device: Device
     settings: Settings
@@ -30,16 +30,16 @@ class Judge:
     scores: dict[str, Accuracy] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def size(self) -> list[Check]:
+    def size(self) -> list[LimitCheck]:
         size = self.model.stat().st_size
-        found = {"max_size_mb": exact(size / MIB)}
+        found = {"max_size_mb": exact(size / MB)}
         if isinstance(self.baseline, Path):
             found["max_size_growth"] = growth(exact(size), exact(self.baseline.stat().st_size))
         elif self.baseline is not None:
             found["max_size_growth"] = growth(exact(size), exact(self.baseline.measurement.size_bytes))
         return self._checks(found)
 
-    def accuracy(self, data: PathLike | None) -> list[Check]:
+    def accuracy(self, data: PathLike | None) -> list[LimitCheck]:
         """The score on this data is judged as it stands: the same files give the same verdict every time."""
         if data is None:
             return []
@@ -53,7 +53,7 @@ class Judge:
             found["max_drop"] = exact(theirs.score.value - ours.score.value)
         return self._checks(found)
 
-    def sampled(self) -> list[Check]:
+    def sampled(self) -> list[LimitCheck]:
         """Add rounds until every limit on latency and memory is met, one is broken, or time is up."""
         if not self.limits.among(SAMPLED):
             return []
@@ -78,9 +78,9 @@ class Judge:
         )
         return self._so_far({name: measured.rounds for name, measured in self.measurements.items()})
 
-    def _so_far(self, rounds: Rounds) -> list[Check]:
+    def _so_far(self, rounds: Rounds) -> list[LimitCheck]:
         interleaved = "baseline" in rounds
-        stored = self.baseline.measurement.rounds if isinstance(self.baseline, Entry) else []
+        stored = self.baseline.measurement.rounds if isinstance(self.baseline, BenchEntry) else []
         theirs = rounds.get("baseline", stored)
         if theirs and theirs[0].batch_size != rounds["model"][0].batch_size:
             raise InputError(
@@ -96,11 +96,11 @@ class Judge:
         self.notes += notes
         return self.scores[role]
 
-    def _checks(self, found: dict[str, Estimate]) -> list[Check]:
+    def _checks(self, found: dict[str, Estimate]) -> list[LimitCheck]:
         return [self.limits.check(key, found[key]) for key in self.limits.among(list(found))]
 
 
-def _stored_accuracy(stored: Entry, ours: Accuracy) -> Accuracy:
+def _stored_accuracy(stored: BenchEntry, ours: Accuracy) -> Accuracy:
     if stored.accuracy is None or stored.accuracy.fingerprint != ours.fingerprint:
         raise InputError(
             "The stored baseline has no accuracy for this data. "

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from edgeprune.harness.measurement import Round, latency_ratio
 from edgeprune.harness.statistics import Estimate, sequential_median
 
-MIB = 1 << 20
+MB = 10**6
 # Unrounded, 2.2 - 1.2 would fail a limit of 1.
 DECIMALS = 9
 
@@ -22,9 +22,9 @@ QUANTITIES = {
     "max_slowdown": ("slowdown", "%"),
     "max_latency_ms": ("median latency", "ms"),
     "max_p99_ms": ("p99 latency", "ms"),
-    "max_memory_mb": ("memory", "MiB"),
+    "max_memory_mb": ("memory", "MB"),
     "max_memory_growth": ("memory growth", "%"),
-    "max_size_mb": ("file size", "MiB"),
+    "max_size_mb": ("file size", "MB"),
     "max_size_growth": ("file size growth", "%"),
     "min_accuracy": ("accuracy", "points"),
     "max_drop": ("accuracy drop", "points"),
@@ -53,7 +53,7 @@ class Limits(BaseModel):
         """Those of `keys` that are set."""
         return [key for key in keys if getattr(self, key) is not None]
 
-    def check(self, key: str, estimate: Estimate) -> "Check":
+    def check(self, key: str, estimate: Estimate) -> "LimitCheck":
         """Pass or fail only where the whole interval is on one side of the limit."""
         limit = getattr(self, key)
         verdict: Verdict = "inconclusive"
@@ -64,10 +64,10 @@ class Limits(BaseModel):
                 within, beyond = estimate.high <= limit, estimate.low > limit
             verdict = "pass" if within else "fail" if beyond else "inconclusive"
         name, unit = QUANTITIES[key]
-        return Check(key=key, name=name, unit=unit, limit=limit, measured=estimate, verdict=verdict)
+        return LimitCheck(key=key, name=name, unit=unit, limit=limit, measured=estimate, verdict=verdict)
 
 
-class Check(BaseModel):
+class LimitCheck(BaseModel):
     key: str
     name: str
     unit: str
@@ -76,7 +76,7 @@ class Check(BaseModel):
     verdict: Verdict
 
 
-def overall(checks: Sequence[Check]) -> Verdict:
+def overall(checks: Sequence[LimitCheck]) -> Verdict:
     verdicts = {check.verdict for check in checks}
     return "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"
 
@@ -122,4 +122,4 @@ def _latency(rounds: Sequence[Round], rank: float) -> Estimate:
 
 def _memory(rounds: Sequence[Round]) -> Estimate:
     # A tiny model can read as zero bytes, which nothing can be divided by.
-    return sequential_median([max(one.memory_bytes, 1) / MIB for one in rounds])
+    return sequential_median([max(one.memory_bytes, 1) / MB for one in rounds])

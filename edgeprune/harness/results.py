@@ -7,13 +7,13 @@ from pydantic import BaseModel, ValidationError
 
 from edgeprune.device import DeviceState, LayerTime
 from edgeprune.errors import InputError
-from edgeprune.harness.limits import Check, Verdict
+from edgeprune.harness.limits import LimitCheck, Verdict
 from edgeprune.harness.measurement import Measurement
 from edgeprune.harness.statistics import Estimate
 from edgeprune.tasks import Score
 
 FORMAT = 1
-MAX_STORED_BYTES = 256 << 20
+MAX_STORED_BYTES = 256 * 10**6
 
 
 class Setup(BaseModel):
@@ -44,7 +44,7 @@ class Accuracy(BaseModel):
     fingerprint: str
 
 
-class Entry(BaseModel):
+class BenchEntry(BaseModel):
     """One model on one target at one batch size. `ratio` is its latency over the first model's."""
 
     model: str
@@ -57,7 +57,7 @@ class Entry(BaseModel):
 
 class BenchResult(BaseModel):
     format: int = FORMAT
-    entries: list[Entry]
+    entries: list[BenchEntry]
     notes: list[str]
 
 
@@ -68,7 +68,7 @@ class GateResult(BaseModel):
     verdict: Verdict
     model: str
     baseline: str | None
-    checks: list[Check]
+    checks: list[LimitCheck]
     setup: Setup
     measurements: dict[str, Measurement]
     accuracy: dict[str, Accuracy]
@@ -79,7 +79,7 @@ class GateResult(BaseModel):
         return {"pass": 0, "fail": 1, "inconclusive": 4}[self.verdict]
 
 
-def stored_baseline(path: Path, setup: Setup, batch_size: int) -> Entry:
+def stored_baseline(path: Path, setup: Setup, batch_size: int) -> BenchEntry:
     """The one entry of a stored result that can be compared with a measurement under `setup`."""
     entries = [entry for entry in _read(path).entries if entry.measurement.batch_size == batch_size]
     if not entries:
@@ -104,7 +104,7 @@ def _read(path: Path) -> BenchResult:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Store a baseline with edgeprune bench --json.")
     if path.stat().st_size > MAX_STORED_BYTES:
-        raise InputError(f"{path} is over the 256 MiB limit for a stored result. Is it the right file?")
+        raise InputError(f"{path} is over the 256 MB limit for a stored result. Is it the right file?")
     try:
         values = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

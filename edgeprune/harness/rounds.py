@@ -17,7 +17,7 @@ MAX_PROCESSES = 4
 MAX_BURSTS = 16
 MIN_TIMING_SECONDS = 0.05
 MAX_TIMING_SECONDS = 2.0
-WARM_UP_SHARE = 0.25
+WARM_UP_FRACTION = 0.25
 # After a run ONNX Runtime's extra threads spin for tens of ms, on the cores that the next model needs.
 SPIN_SECONDS = 0.06
 
@@ -51,7 +51,7 @@ def measure(
     """
     # Short rounds reach a verdict soonest; longer ones spend less of the time on starting processes.
     timing_seconds = max(MIN_TIMING_SECONDS, seconds / len(models) / (200 if settled else 30))
-    spins = device.target.runtime == "onnxruntime" and device.target.threads > 1
+    spins = not device.target.backend.on_gpu and device.target.threads > 1
     plan = _Plan(batch_size, interval_ms, min_samples, timing_seconds, SPIN_SECONDS if spins else 0)
     rounds: Rounds = {name: [] for name in models}
     ends: list[float] = []
@@ -92,7 +92,7 @@ def _take_turns(paths: Sequence[Path], device: Device, plan: _Plan) -> list[Roun
             # Where a process takes seconds to start, as on a board, it earns a longer stay.
             seconds = max(seconds, min((time.monotonic() - started) / 4, MAX_TIMING_SECONDS))
             sessions.append(session)
-            run_ms.append(max(_warm_up(session, seconds * WARM_UP_SHARE), plan.interval_ms))
+            run_ms.append(max(_warm_up(session, seconds * WARM_UP_FRACTION), plan.interval_ms))
         timings = _bursts(sessions, run_ms, seconds, plan)
         return [_record(*pair, alone=len(paths) == 1) for pair in zip(sessions, timings, strict=True)]
 

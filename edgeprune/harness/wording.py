@@ -1,7 +1,7 @@
 """Results as plain text and rows of plain text, shared by the terminal and the CI reports."""
 
-from edgeprune.harness.limits import MIB, Check
-from edgeprune.harness.results import Entry, GateResult, Setup
+from edgeprune.harness.limits import MB, LimitCheck
+from edgeprune.harness.results import BenchEntry, GateResult, Setup
 from edgeprune.harness.statistics import Estimate
 from edgeprune.tasks import Score
 
@@ -26,7 +26,7 @@ def with_interval(estimate: Estimate, unit: str) -> str:
     return f"{text} [{number(estimate.low)}, {number(estimate.high)}]"
 
 
-def check_row(check: Check) -> tuple[str, str, str, str]:
+def check_row(check: LimitCheck) -> tuple[str, str, str, str]:
     bound = "at least" if check.key.startswith("min") else "at most"
     limit = f"{bound} {check.limit:g} {check.unit}"
     return check.name, with_interval(check.measured, check.unit), limit, check.verdict
@@ -60,7 +60,7 @@ def device_line(setup: Setup) -> str:
     return f"Measured on {setup.target}: " + "; ".join(f"{key} {value}" for key, value in facts.items())
 
 
-def figures(entry: Entry) -> dict[str, str]:
+def figures(entry: BenchEntry) -> dict[str, str]:
     """An entry's figures by name; those that were not measured are left out."""
     measured = entry.measurement
     found = {name: with_interval(estimate, "ms") for name, estimate in measured.latency}
@@ -70,8 +70,8 @@ def figures(entry: Entry) -> dict[str, str]:
         found["time over first"] = with_interval(entry.ratio, "x")
     if entry.setup.fps is None:
         found["throughput"] = f"{measured.items_per_second:,.1f} items/s"
-    found["peak memory"] = f"{number(measured.memory_bytes / MIB)} MiB"
-    found["file size"] = f"{number(measured.size_bytes / MIB)} MiB"
+    found["peak memory"] = f"{number(measured.memory_bytes / MB)} MB"
+    found["file size"] = f"{number(measured.size_bytes / MB)} MB"
     if measured.power_w is not None:
         found["power"] = f"{number(measured.power_w)} W"
     if entry.accuracy:

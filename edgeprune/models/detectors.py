@@ -17,7 +17,7 @@ YOLO_SIZE = 640
 
 class Detector(NamedTuple):
     module: nn.Module
-    settings: dict[str, Any]  # Its own picture preprocessing.
+    settings: dict[str, Any]  # Its own image preprocessing.
     known: Preprocess
     notes: tuple[str, ...] = ()
 
@@ -75,12 +75,12 @@ class _Heads(nn.Module):
         super().__init__()
         self.backbone, self.head = detector.backbone, detector.head
 
-    def features(self, picture: Tensor) -> list[Tensor]:
-        found = self.backbone(picture)
+    def features(self, image: Tensor) -> list[Tensor]:
+        found = self.backbone(image)
         return [found] if isinstance(found, Tensor) else list(found.values())
 
-    def forward(self, picture: Tensor) -> dict[str, Tensor]:
-        outputs = self.head(self.features(picture))
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        outputs = self.head(self.features(image))
         return {key: outputs[key] for key in ("bbox_regression", "cls_logits")}
 
 
@@ -98,8 +98,8 @@ def _torchvision(module: Any, size: Size | None, classes: Sequence[str]) -> Dete
     transform, heads = module.transform, _Heads(module).cpu().float().eval()
     fixed = transform.fixed_size
     size = size or (fixed[::-1] if fixed else (transform.min_size[-1],) * 2)
-    picture = torch.zeros(1, 3, *size)
-    features = heads.features(picture)
+    image = torch.zeros(1, 3, *size)
+    features = heads.features(image)
     boxes = Boxes(
         layout="ssd" if isinstance(module, SSD) else "retinanet",
         class_count=heads.head(features)["cls_logits"].shape[-1],
@@ -107,7 +107,7 @@ def _torchvision(module: Any, size: Size | None, classes: Sequence[str]) -> Dete
         nms_iou=module.nms_thresh,
         max_count=module.detections_per_img,
         offset_weights=module.box_coder.weights,
-        anchors=module.anchor_generator(ImageList(picture, [size]), features)[0].numpy(),
+        anchors=module.anchor_generator(ImageList(image, [size]), features)[0].numpy(),
     )
     settings = {"size": size, "mean": transform.image_mean, "std": transform.image_std}
     settings |= {"resize": "stretch" if fixed else "letterbox", "interpolation": "linear"}

@@ -10,12 +10,12 @@ import onnx
 import torch
 from torch import nn
 
-from edgeprune import network, tasks
+from edgeprune import graph, network, tasks
 from edgeprune.data import Arrays, Dataset, Kind, Preprocess, Run
 from edgeprune.data.detectors import YOLO_PIXELS, boxes_by_shape
 from edgeprune.data.folders import Layout
 from edgeprune.data.labels import Head, match_outputs
-from edgeprune.data.opening import Found, check_shapes, choose_pixels, open_dataset, picture_settings
+from edgeprune.data.opening import Found, check_shapes, choose_pixels, image_settings, open_dataset
 from edgeprune.data.wording import dimensions, first_line, listing
 from edgeprune.errors import InputError
 from edgeprune.models import onnx_files
@@ -128,7 +128,7 @@ def _open(loaded: Loaded, request: Request, run: Run) -> Dataset:
     """The data, in the first colour mode that the model accepts."""
     choices: list[Any] = [None]
     if isinstance(request.found, Layout):
-        fixed = picture_settings(loaded.shapes[0]) if loaded.shapes else {}
+        fixed = image_settings(loaded.shapes[0]) if loaded.shapes else {}
         settings = loaded.settings | fixed | request.settings
         colours = [settings["colour"]] if "colour" in settings else ["RGB", "grey"]
         settled = loaded.known.image is not None
@@ -179,7 +179,7 @@ def _first_that_runs(run: Run, examples: list[Any], step: str) -> int:
 
 def _runner(model: nn.Module | onnx.ModelProto) -> Run:
     if isinstance(model, onnx.ModelProto):
-        return onnx_files.runner(model)
+        return graph.Runner(model)
     model = copy.deepcopy(model)  # Some models, such as YOLO, remember the shapes that they first see.
     for part in model.cpu().float().modules():
         part.training = False  # An exported module refuses eval().
@@ -206,7 +206,7 @@ def _known(loaded: Loaded, request: Request, dataset: Dataset, run: Run) -> Prep
 def _apparent_task(batches: list[Arrays], example: np.ndarray) -> Kind:
     """Whether the output is class scores. In doubt it is not: closeness is a sound score for any output."""
     output = np.concatenate([outputs[0] for outputs in batches])
-    # Up to four channels may be a box or a picture, and embeddings come in multiples of 64.
+    # Up to four channels may be a box or an image, and embeddings come in multiples of 64.
     if (
         output.ndim < 2
         or output.shape[1] < 5

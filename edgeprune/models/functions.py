@@ -74,7 +74,7 @@ def _import_file(file: Path) -> ModuleType:
 
 
 @contextlib.contextmanager
-def blaming(what: str, step: str = "Mend that, then run again.") -> Iterator[None]:
+def blaming(what: str, step: str = "Fix that, then run again.") -> Iterator[None]:
     """The block runs other people's code, which can raise anything, or exit."""
     try:
         yield

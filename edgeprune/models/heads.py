@@ -30,7 +30,7 @@ def change_head(net: Network, head: Head) -> None:
 
 
 def _head_tensors(net: Network, outputs: list[fx.Node], old: int, new: int) -> dict[str, tuple[Tensor, int]]:
-    """Walk back to the last layers, mending reshapes on the way: each tensor with a row for each class."""
+    """Walk back to the last layers, rewriting reshapes on the way: each tensor with a row for each class."""
     tensors, waiting, seen = {}, list(outputs), set(outputs)
     while waiting:
         node = waiting.pop()

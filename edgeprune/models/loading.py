@@ -31,7 +31,7 @@ class Loaded:
     model: nn.Module | onnx.ModelProto  # ours to change
     inputs: list[str]
     shapes: list[Shape] | None = None  # where the model's form fixes them
-    settings: dict[str, Any] = field(default_factory=dict)  # its own picture preprocessing
+    settings: dict[str, Any] = field(default_factory=dict)  # its own image preprocessing
     known: Preprocess = field(default_factory=Preprocess)
     weights: str = ""  # the prefix in the checkpoint
     notes: tuple[str, ...] = ()
@@ -127,7 +127,7 @@ def _from_module(module: nn.Module) -> Loaded:
     while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(
         module, "_orig_mod"
     ):
-        module = module.get_submodule("_orig_mod" if "_orig_mod" in module._modules else "module")
+        module = module.get_submodule("_orig_mod" if hasattr(module, "_orig_mod") else "module")
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be captured. Pass the nn.Module that it was made from.")
     arguments = inspect.signature(module.forward).parameters.values()

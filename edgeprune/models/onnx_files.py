@@ -1,18 +1,18 @@
-"""An ONNX file as the model: its inputs, a trial run, and a cut of its classes."""
+"""An ONNX file as the model: its inputs, and a cut of its classes."""
 
 import re
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 
-from edgeprune.data import Arrays, Preprocess, Run
+from edgeprune.data import Arrays, Preprocess
 from edgeprune.data.detectors import boxes_by_shape
 from edgeprune.data.finished import known_sides
 from edgeprune.data.opening import Shape
 from edgeprune.data.wording import first_line
-from edgeprune.errors import InputError
+from edgeprune.errors import InputError, StageError
+from edgeprune.graph import Runner
 from edgeprune.onnx_file import load
 
 
@@ -20,10 +20,10 @@ def read(path: Path) -> tuple[onnx.ModelProto, dict[str, Shape]]:
     """The model and the shapes of its inputs."""
     model = load(path)
     try:
-        return model, {value.name: known_sides(value.shape) for value in _session(model).get_inputs()}
-    except Exception as error:  # ONNX Runtime's errors share no other base class
+        return model, {name: known_sides(shape) for name, shape in Runner(model).shapes.items()}
+    except StageError as error:
         raise InputError(
-            f"{path} is not a valid ONNX model ({first_line(error)}). Export or copy it again."
+            f"{path} is not a valid ONNX model ({first_line(error.__cause__ or error)}). Export or copy it again."
         ) from error
 
 
@@ -34,32 +34,6 @@ def stated_detector(model: onnx.ModelProto) -> Preprocess | None:
     sides = model.graph.output[0].type.tensor_type.shape.dim[1:]
     boxes = boxes_by_shape(tuple(side.dim_value for side in sides), len(classes)) if classes else None
     return Preprocess(task="detection", classes=classes, boxes=boxes) if boxes else None
-
-
-def _session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-
-
-def runner(model: onnx.ModelProto) -> Run:
-    """Runs one sample at a time, repeated to fill the batch where the model fixes its size."""
-    session = _session(model)
-    inputs = session.get_inputs()
-    batch = known_sides(inputs[0].shape)[0] or 1
-
-    def run(arrays: Arrays) -> Arrays:
-        results = [
-            session.run(
-                None, {value.name: np.stack([a] * batch) for value, a in zip(inputs, sample, strict=True)}
-            )
-            for sample in zip(*arrays, strict=True)
-        ]
-        return [np.concatenate([part[:1] for part in parts]) for parts in zip(*results, strict=True)]
-
-    return run
 
 
 def fix_sizes(model: onnx.ModelProto, example: Arrays) -> None:

@@ -9,6 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from edgeprune.network.core import (
     Network,
+    OpOverload,
     add_stored,
     args_of,
     inputs_of,
@@ -34,7 +35,7 @@ def needs_functionalizing(graph: fx.Graph) -> bool:
     order = {node: index for index, node in enumerate(graph.nodes)}
     sharing: dict[StorageWeakRef, list[fx.Node]] = {}
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if getattr(node.target, "namespace", None) == "higher_order":
             return True
         value = node.meta.get("val")
         aliases = (
@@ -53,12 +54,12 @@ def _writes(node: fx.Node) -> bool:
 
 
 def _pure_twin(node: Any) -> Any:
-    return getattr(getattr(aten, op_name(node)[:-1], None), node.target._overloadname, None)
+    return getattr(getattr(aten, op_name(node)[:-1], None), node.target.__name__.partition(".")[2], None)
 
 
 def canonicalize(net: Network, traced_batch: int) -> None:
     for node in list(net.graph.nodes):
-        if isinstance(node.target, torch._ops.OpOverload):
+        if isinstance(node.target, OpOverload):
             if _writes(node):
                 node.target = _pure_twin(node)
             _spell_out_arguments(node)
@@ -165,7 +166,7 @@ def _free_batch(net: Network, batch: int) -> None:
         return size if value == batch else graph.call_function(operator.mul, (size, value // batch))
 
     for node in list(graph.nodes):
-        if isinstance(node.target, torch._ops.OpOverload):
+        if isinstance(node.target, OpOverload):
             with graph.inserting_before(node):
                 node.args = fx.node.map_aggregate(node.args, freed)
 

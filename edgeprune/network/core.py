@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 Network = fx.GraphModule
+OpOverload: Any = type(torch.ops.aten.relu.default)  # torch names this class only in a private module.
 
 
 def flatten(outputs: Any) -> list[Any]:
@@ -143,7 +144,7 @@ def moved(net: Network, device: torch.device) -> Network:
     """A copy on that device, including the tensors that the graph makes as it runs."""
     net = clone(net).to(device)
     for node in net.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload):
+        if isinstance(node.target, OpOverload):
             node.args = tuple(device if isinstance(value, torch.device) else value for value in node.args)
             if any(slot.name == "device" and slot.kwarg_only for slot in node.target._schema.arguments):
                 node.update_kwarg("device", device)

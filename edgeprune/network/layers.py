@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, fx
 
+from edgeprune.batch_norm import affine
 from edgeprune.network.core import (
     Network,
     add_stored,
@@ -121,10 +122,14 @@ def fold_batch_norms(net: Network) -> Network:
             or is_shared(net, layer)
         ):
             continue
-        scale = (tensor_of(net, variance) + eps).rsqrt() * (1 if gain is None else tensor_of(net, gain))
-        bias = (bias_of(net, layer) - tensor_of(net, mean)) * scale + (
-            0 if shift is None else tensor_of(net, shift)
+        scale, offset = affine(
+            1 if gain is None else tensor_of(net, gain),
+            0 if shift is None else tensor_of(net, shift),
+            tensor_of(net, mean),
+            tensor_of(net, variance),
+            eps,
         )
+        bias = bias_of(net, layer) * scale + offset
         weight = tensor_of(net, layer.args[1])
         set_layer(net, layer, weight * scale.reshape(-1, *[1] * (weight.ndim - 1)), bias)
         norm.replace_all_uses_with(layer)

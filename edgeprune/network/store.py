@@ -4,16 +4,17 @@ import json
 import operator
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import fx
 
+from edgeprune.cache import as_bytes
 from edgeprune.errors import InputError
 from edgeprune.files import atomic, write_text
-from edgeprune.network.core import Network, annotate, assemble
+from edgeprune.network.core import Network, OpOverload, annotate, assemble
 
 FORMAT = 1
 GRAPH, WEIGHTS = "graph.json", "weights.safetensors"
@@ -37,8 +38,16 @@ def serialized(net: Network) -> bytes:
     )
 
 
-def deserialized(saved: dict[str, Any], weights: bytes) -> Network:
-    return rebuilt(saved, safetensors.torch.load(weights))
+def to_bytes(net: Network) -> bytes:
+    return json.dumps(described(net)).encode() + b"\n" + serialized(net)
+
+
+def _from_bytes(data: bytes) -> Network:
+    graph, _, weights = data.partition(b"\n")
+    return rebuilt(json.loads(graph), safetensors.torch.load(weights))
+
+
+StoredNetwork = Annotated[Network, as_bytes(to_bytes, _from_bytes)]
 
 
 def described(net: Network) -> dict[str, Any]:
@@ -97,7 +106,7 @@ def _function(name: str) -> Any:
     if name in _OPERATORS:
         return _OPERATORS[name]
     function = operator.attrgetter(name)(torch.ops)
-    if not isinstance(function, torch._ops.OpOverload) or str(function).startswith(_FILE_OPS):
+    if not isinstance(function, OpOverload) or str(function).startswith(_FILE_OPS):
         raise ValueError(f"{name} is not a tensor operation")
     return function
 

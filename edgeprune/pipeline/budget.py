@@ -1,91 +1,76 @@
-"""How a build's time is shared out."""
+"""How a build's time is shared out among its stages."""
 
 import math
-import time
-from collections.abc import Mapping
+from typing import NamedTuple
 
-import torch
-
-from edgeprune import network
-from edgeprune.network import Network
-from edgeprune.pipeline.clock import Clock
+from edgeprune.data import Dataset
+from edgeprune.deploy.evaluator import Samples
 from edgeprune.recipe import Recipe
-from edgeprune.recover.hardware import autocast, batch_size_for, placed
-from edgeprune.recover.training import Length
-from edgeprune.search.schedule import Schedule
+from edgeprune.report import gathering
+from edgeprune.training.loop import Length
 
-# For the baseline's pass over the held-out split. With an accuracy to check, a whole pass is worth more: a sample
-# that leaves the verdict in doubt has to be followed by one.
-SCORING_SHARE, WHOLE_SCORING_SHARE = 0.07, 0.14
-QUANTIZING_SHARE, QUANTIZING_SECONDS = 0.08, 20
-MEASURING_SECONDS = 3.0
-# Quantization-aware training: its share beside pruning, its time where there is no budget, and its most.
-ROUNDED_SHARE, ROUNDED_SECONDS, ROUNDED_EPOCHS = 0.08, 60, 10
+SCORING_FRACTION = (
+    0.15  # The most for the baseline's pass over a sample. Candidates are several times quicker.
+)
+MIN_SAMPLES = 500  # Fewer leave a top-1 drop uncertain by several points.
+QUANTIZING_FRACTION = (
+    0.08  # For calibration and its remedies, and as much again for QAT where those fall short.
+)
+QUANTIZING_SECONDS = 20  # With less, a hard model stays in float, which costs more than training could win.
+QAT = Length(seconds=60, epochs=10)  # It moves weights by less than a quantization step, and so settles soon.
+DEFAULT_EPOCHS = (
+    12  # Of the dense model. A third goes to scoring and deploying, and a pruned model needs the rest.
+)
+MAX_DEFAULT_SECONDS = 1800  # Nobody should wait longer without having asked to.
+PRUNED_COST = 0.4  # Scoring a mildly pruned INT8 model takes about this fraction of the baseline's time.
 
-DENSE_EPOCHS = 4  # A pruned model gets several times as many in the same time.
-MIN_SECONDS, MAX_SECONDS = 60, 1800
 
+class Allowances(NamedTuple):
+    seconds: float  # For the whole build. It is infinite where only epochs limit it, or nothing does.
+    seconds_per_sample: float  # For the baseline to score one.
+    samples: Samples
 
-class Budget:
-    def __init__(self, recipe: Recipe, clock: Clock, costs: Mapping[str, float]) -> None:
-        """`costs` will hold what each step took for the dense model."""
-        self.seconds, self._epochs, self._clock, self._costs = recipe.time_budget, recipe.epochs, clock, costs
-        self._checks_accuracy = recipe.allowed_drop is not None
-
-    def share(self, share: float) -> float | None:
-        return self.seconds and self.seconds * share
-
-    def samples_to_score(self, affordable: int, whole: int) -> int:
-        """`affordable` is how many fit SCORING_SHARE."""
-        worth_it = self._checks_accuracy and affordable * WHOLE_SCORING_SHARE / SCORING_SHARE >= whole
-        return whole if worth_it else affordable
-
-    def quantizing(self) -> float | None:
-        """For each model. Too little, and a hard one stays in float, which costs more than training could win."""
-        return self.seconds and max(
-            self.seconds * QUANTIZING_SHARE, min(self.seconds / 4, QUANTIZING_SECONDS)
+    @classmethod
+    def of(cls, recipe: Recipe, dataset: Dataset, seconds: float, seconds_per_sample: float) -> "Allowances":
+        """A drop that the user asked for is checked on all of val, whatever the time."""
+        affordable = max(seconds * SCORING_FRACTION / max(seconds_per_sample, 1e-9), MIN_SAMPLES)
+        compared, few = (
+            int(min(count, len(dataset.val))) for count in (affordable, max(affordable / 6, MIN_SAMPLES))
+        )
+        asked = recipe.seeks_accuracy or recipe.max_drop is not None
+        tested = int(min(affordable, len(dataset.test or ())))
+        return cls(
+            seconds,
+            seconds_per_sample,
+            Samples(len(dataset.val) if asked else compared, compared, few, tested),
         )
 
-    def schedule(self, hard_to_quantize: bool) -> Schedule:
-        """Pruning gets all but what the later stages will need."""
-        if self.seconds is None:
-            return Schedule(epochs=self._epochs)
-        later = (
-            0.7 * self._costs["export"]
-            + self._costs["quantize"]
-            + ROUNDED_SHARE * self.seconds * hard_to_quantize
-        )
-        return Schedule(self._end(self.seconds) - later, self._epochs, self._costs["score"])
+    def scoring_seconds(self, count: int) -> float:
+        return count * self.seconds_per_sample * PRUNED_COST
 
-    def rounded_training(self) -> Length:
-        """For quantization-aware training: whatever quantizing and scoring will leave."""
-        if self.seconds is None:
-            return (
-                Length(ROUNDED_SECONDS, ROUNDED_EPOCHS)
-                if self._epochs is None
-                else Length(epochs=min(self._epochs, 1))
-            )
-        later = self.seconds * QUANTIZING_SHARE + self._costs["score"] / 2
-        return Length(
-            self._end(self.seconds) - later - time.monotonic(), 0 if self._epochs == 0 else ROUNDED_EPOCHS
+    def closing_seconds(self) -> float:
+        """Estimate the time to score the chosen model and its float form, start the processes, and measure."""
+        verdict, compared, few, tested = self.samples
+        return 3 * gathering.MEASURING_SECONDS + self.scoring_seconds(
+            verdict * (verdict > compared) + 2 * few + tested
         )
 
-    def notes(self) -> list[str]:
-        overrun = self.seconds and self._clock.elapsed > self.seconds
-        note = f"The build took {self._clock.elapsed:.0f} s: its fixed steps did not fit the time budget."
-        return [note] if overrun else []
+    def quantizing_seconds(self, forced: bool = False) -> float:
+        """A search's candidates are `forced` to INT8, so they cannot end in float, and they share the allowance."""
+        seconds = self.seconds * QUANTIZING_FRACTION
+        return seconds / 2 if forced else max(seconds, min(self.seconds / 4, QUANTIZING_SECONDS))
 
-    def _end(self, seconds: float) -> float:
-        """When measuring and writing must begin."""
-        return self._clock.started + 0.99 * seconds - MEASURING_SECONDS - 4
+    def qat(self, epochs: float | None, elapsed: float) -> Length:
+        """Return the length of quantization-aware training: under a budget, all that the last stages leave."""
+        if math.isinf(self.seconds):
+            return QAT if epochs is None else Length(epochs=min(epochs, 1))
+        later = self.closing_seconds() + self.scoring_seconds(self.samples.compared)
+        return Length(self.seconds - elapsed - later, 0 if epochs == 0 else QAT.epochs)
 
 
-def default_seconds(dense: Network, samples: int) -> int:
-    """Whole minutes: about what a few epochs of the dense model would take on this machine."""
-    net, size = placed(dense), batch_size_for(dense)
-    for _ in range(2):  # The first pass compiles kernels.
-        started = time.monotonic()
-        with torch.no_grad(), autocast():
-            network.flatten(net(*network.example_inputs(net, size)))[0].cpu()
-    epoch_seconds = 3 * (time.monotonic() - started) * max(samples, 2000) / size
-    return min(MIN_SECONDS + 60 * math.floor(DENSE_EPOCHS * epoch_seconds / 60), MAX_SECONDS)
+def default_seconds(dataset: Dataset, seconds_per_sample: float) -> int:
+    """Return whole minutes for DEFAULT_EPOCHS over train and val, where a step costs three forward passes."""
+    samples = 3 * max(len(dataset.train), 4 * MIN_SAMPLES) + len(dataset.val)
+    return min(
+        60 * max(math.ceil(DEFAULT_EPOCHS * samples * seconds_per_sample / 60), 1), MAX_DEFAULT_SECONDS
+    )

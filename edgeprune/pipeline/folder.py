@@ -2,17 +2,18 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from edgeprune.errors import InputError
+from edgeprune.errors import DeviceError, InputError, StageError
 from edgeprune.files import write_text
 
 MANIFEST = ".edgeprune.json"  # Lists what edgeprune put in the folder. Nothing else is ever replaced.
-MISSED = "missed-goal"
+MISSED, UNFINISHED = "missed-goal", "unfinished"
 _WORK = ".edgeprune-work"
 _SHARED = ("preprocess.json", "anchors.npy", "reference.npz", "reference.png")
 _RESULTS = {
@@ -22,6 +23,7 @@ _RESULTS = {
         "model.engine",
         "pruned",
         "bundle",
+        "plan.json",
         "report.json",
         "report.html",
         *_SHARED,
@@ -36,22 +38,39 @@ class OutputFolder:
         self.path, self.kind = path, kind
         self.scratch = path / _WORK / "scratch"  # For files that are no results.
         self.staged = path / _WORK / "staged"
+        self.unfinished: Path | None = None  # Where the trained model is, until the results are published.
 
     def destination(self, passed: bool) -> Path:
         """A miss never replaces a result that met its goal."""
         return self.path / MISSED if not passed and _manifest(self.path).get("passed") else self.path
 
     def publish(self, passed: bool = True) -> None:
-        folder = self.destination(passed)
+        self._install(self.staged, self.destination(passed), passed)
+        if self.kind == "build" and _manifest(unfinished := self.path / UNFINISHED):
+            self._install(Path(tempfile.mkdtemp(dir=self.scratch)), unfinished, False)
+            (unfinished / MANIFEST).unlink()
+            with suppress(OSError):  # The user has put something in it.
+                unfinished.rmdir()
+
+    def publish_unfinished(self) -> None:
+        """Copy what is staged to where a failure cannot lose it, and where it replaces no finished result."""
+        self.unfinished = (
+            self.path / UNFINISHED if "report.json" in _manifest(self.path).get("names", []) else self.path
+        )
+        copy = shutil.copytree(self.staged, tempfile.mkdtemp(dir=self.scratch), dirs_exist_ok=True)
+        self._install(Path(copy), self.unfinished, False)
+
+    def _install(self, source: Path, folder: Path, passed: bool) -> None:
         folder.mkdir(exist_ok=True)
-        old, new = _manifest(folder).get("names", []), sorted(path.name for path in self.staged.iterdir())
+        old, new = _manifest(folder).get("names", []), sorted(path.name for path in source.iterdir())
         _write_manifest(folder, self.kind, {*old, *new}, passed=False)
-        # The report leaves first and arrives last, so a folder that has one is whole.
-        for name in sorted(set(old) & set(_RESULTS[self.kind]), key=lambda name: name != "report.json"):
-            with suppress(FileNotFoundError):
-                (folder / name).replace(self.scratch / f"old-{name}")
-        for name in sorted(new, key=lambda name: name == "report.json"):
-            (self.staged / name).replace(folder / name)
+        with tempfile.TemporaryDirectory(dir=self.scratch) as discarded:
+            # The report leaves first and arrives last, so a folder that has one is whole.
+            for name in sorted(set(old) & set(_RESULTS[self.kind]), key=lambda name: name != "report.json"):
+                with suppress(FileNotFoundError):
+                    (folder / name).replace(Path(discarded, name))
+            for name in sorted(new, key=lambda name: name == "report.json"):
+                (source / name).replace(folder / name)
         _write_manifest(folder, self.kind, new, passed)
 
 
@@ -59,7 +78,11 @@ class OutputFolder:
 def output_folder(path: Path, kind: str, sources: Iterable[object]) -> Iterator[OutputFolder]:
     """Claim `path` for one run. `sources` are the run's inputs, none of which may be overwritten."""
     path = path.expanduser()
-    _check(path, kind, sources)
+    _check(path, kind, sources := list(sources))
+    if kind == "build":
+        _check(path / UNFINISHED, kind, sources)
+        if (path / UNFINISHED / "report.json").exists():
+            raise InputError(f"{path / UNFINISHED} holds a finished build. Rename it, or give another --out.")
     existed = path.exists()
     try:
         (path / _WORK).mkdir(parents=True, exist_ok=True)
@@ -75,6 +98,12 @@ def output_folder(path: Path, kind: str, sources: Iterable[object]) -> Iterator[
                 shutil.rmtree(part, ignore_errors=True)  # What a killed run left.
                 part.mkdir()
             yield folder
+        except (DeviceError, StageError) as error:
+            if folder.unfinished is None:
+                raise
+            raise type(error)(
+                f"{error}\nThe model as far as it was made is in {folder.unfinished}."
+            ) from error
         finally:
             shutil.rmtree(path / _WORK, ignore_errors=True)
             if not existed and not any(path.iterdir()):

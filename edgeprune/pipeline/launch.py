@@ -23,10 +23,10 @@ def run(job: Job, dataset: Dataset, lead: Callable[[], Result] | None) -> Result
     """Every process gets what `lead` returns in the first."""
     if lead and not in_team(job.distributed):
         return lead()
-    from edgeprune.recover import team
+    from edgeprune.training import distributed
 
-    with team.joined(dataset):
+    with distributed.joined(dataset):
         if lead is None:
-            return team.serve()
-        team.dismiss(result := lead())
+            return distributed.serve()
+        distributed.dismiss(result := lead())
         return result

@@ -1,97 +1,141 @@
-"""The pruning stage: hands the search its time and its way to measure, and keeps what it found."""
+"""The pruning stage: it gives a plan, a ratio or a search its time and its means to measure."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-import onnx
-
-from edgeprune import tasks
-from edgeprune.cache import Shelf
-from edgeprune.data import Dataset
+from edgeprune.cache import Cache
+from edgeprune.clock import Deadline
+from edgeprune.deploy.candidate import Candidate
+from edgeprune.deploy.deployer import Deployer
+from edgeprune.deploy.evaluator import Evaluator
+from edgeprune.deploy.keys import device_key, model_key, settings_key
 from edgeprune.errors import InputError
 from edgeprune.network import Network
-from edgeprune.network.layers import fold_batch_norms
-from edgeprune.pipeline.deployer import Deployer
-from edgeprune.prune.importance import norm_scales
-from edgeprune.prune.survey import Limits
-from edgeprune.quantize import Compressed
-from edgeprune.recipe import Recipe
-from edgeprune.search.coach import Coach
-from edgeprune.search.goals import Search
+from edgeprune.pipeline.budget import QUANTIZING_FRACTION, Allowances
+from edgeprune.plan import Plan
+from edgeprune.prune.analysis import Student
+from edgeprune.recipe import GOALS
+from edgeprune.search.goals import AccuracyGoal, SpeedGoal
 from edgeprune.search.latency import LatencyModel
+from edgeprune.search.loop import Search
+from edgeprune.search.pruner import Pruner
 from edgeprune.search.ratio import prune_to_ratio
-from edgeprune.search.rounds import Attempt, Rounds
-from edgeprune.search.schedule import Schedule
-from edgeprune.target import Target
-
-PRUNING_SHARE = 0.9  # Of the allowed drop. Quantizing gets the rest.
+from edgeprune.search.rounds import Budget, Rounds
+from edgeprune.training.loop import Length
 
 
-def prunes(recipe: Recipe, model: Network | onnx.ModelProto) -> bool:
-    return isinstance(model, Network) and bool(recipe.searches or recipe.ratio or recipe.sparsity)
+@dataclass(frozen=True)
+class Pruning:
+    dense: Network
+    quantized: Candidate  # The dense model as it would be deployed.
+    deployer: Deployer
+    allowances: Allowances
+    publish: Callable[[Network], None]  # It is handed each trained network before anything can fail.
 
-
-def check_request(recipe: Recipe, model: Network | onnx.ModelProto, target: Target) -> None:
-    """Refuse what cannot be done, before any time is spent."""
-    if recipe.sparsity == "2:4" and not target.sparsity:
-        raise InputError(
-            f"{target.name} has no 2:4 kernels, so that would cost accuracy and gain nothing. Use --ratio."
-        )
-    if isinstance(model, Network):
-        Limits.of(model, 1, recipe.exclude, recipe.cap)
-        if recipe.importance == "bn":
-            norm_scales(model)
-    elif recipe.ratio or recipe.sparsity or recipe.speedup:
-        raise InputError(
-            "An ONNX file can be quantized but not pruned. Give --model its PyTorch form, or use --ratio 0."
+    def replay(self, plan: Plan) -> Candidate:
+        try:
+            student = self._pruner().replay(plan.steps)
+        except (ValueError, LookupError) as error:
+            raise InputError(
+                f"The plan's steps do not fit this model ({error}). Has it been edited?"
+            ) from error
+        self.publish(student.net)
+        return self.deployer.repeat(self.deployer.export(student.net), plan.quantization)._replace(
+            student=student
         )
 
+    def at_ratio(self) -> Candidate:
+        """A ratio depends on the target only through its alignment, so another target may reuse the model."""
+        recipe, budget = self.deployer.recipe, self._budget().without(self._deploy_seconds())
+        cache = self.deployer.cache.within(
+            model_key(self.dense), settings_key(recipe, "max_drop"), self._alignment()
+        )
+        student = cache.call(Student, lambda: prune_to_ratio(Rounds(self._pruner(), budget, cache)))
+        deployed = cache.within(device_key(self.deployer.device), recipe.allowed_drop)
+        return deployed.call(Candidate, partial(self._deployed, student, True))
 
-def starting_point(recipe: Recipe, dense: Network) -> Network:
-    """BatchNorm is folded away, which trains a quarter faster, unless the method reads it or the raw weights."""
-    reads_raw = recipe.importance in ("l1", "l2", "bn") or recipe.repair == "bn" or recipe.sparsity
-    return dense if reads_raw else fold_batch_norms(dense)
+    def search(self, evaluator: Evaluator) -> tuple[list[Candidate], list[Candidate]]:
+        """Return the candidates that are fit to deploy, the best first, and all that were tried."""
+        recipe, device, pruner = self.deployer.recipe, self.deployer.device, self._pruner()
+        latency = self._latency_model(pruner.dense.net)
+        goal: AccuracyGoal | SpeedGoal = AccuracyGoal(recipe.allowed_drop or 0)
+        if not recipe.seeks_accuracy:
+            goal = SpeedGoal(recipe.speedup or latency.dense_ms / (recipe.latency_ms or math.inf))
+            if goal.speedup <= 1:
+                return [], []
+            if latency.measures and not device.times_quickly:  # Every engine then comes before the training.
+                goal = goal._replace(max_rounds=1)
+        search = Search(
+            goal,
+            Rounds(pruner, self._budget(), self.search_cache()),
+            latency,
+            partial(self._timed, latency),
+            lambda candidate: evaluator.drop(candidate.compressed.model, self.allowances.samples.compared),
+            self._deploy_seconds(),
+            calibrates=device.times_quickly,
+        )
+        search.run(self._candidates_cache())
+        return [search.candidates[index] for index in goal.ranked(search.points)], search.candidates
 
+    def search_cache(self) -> Cache:
+        return self._candidates_cache().within(settings_key(self.deployer.recipe))
 
-def prune(
-    dense: Network,
-    dataset: Dataset,
-    deployer: Deployer,
-    quantized: Compressed,
-    unseen: tasks.Score,
-    schedule: Schedule,
-    shelf: Shelf,
-) -> tuple[list[Attempt], Attempt | None]:
-    """Every round's model, and the one to ship unless that is the dense one.
+    def _candidates_cache(self) -> Cache:
+        """Candidates serve any goal and any budget."""
+        method = settings_key(self.deployer.recipe, *GOALS, "max_drop", "time_budget", "epochs")
+        target = device_key(self.deployer.device), self.quantized.compressed.precision
+        return self.deployer.cache.within("candidates", model_key(self.dense), method, *target)
 
-    `quantized` is the dense model as it would be deployed, and `unseen` its float score on held-out data.
-    """
-    recipe = deployer.recipe
-    coach = Coach(
-        starting_point(recipe, dense), dataset, recipe, deployer.target.alignment[quantized.precision]
-    )
-    rounds = Rounds(coach, schedule, shelf)
-    if not recipe.searches:
-        return prune_to_ratio(rounds), rounds.attempts[-1]
-    search = Search(rounds, _latency_model(coach.dense, deployer, quantized))
-    if recipe.speedup or recipe.latency_ms:
-        chosen = search.to_latency(recipe.latency_ms or search.latency.dense_ms / (recipe.speedup or 1))
-    else:
-        coach.unseen = unseen.value
-        chosen = search.within_drop((recipe.allowed_drop or 0) * PRUNING_SHARE)
-    return rounds.attempts, chosen
+    def _alignment(self) -> int:
+        return self.deployer.target.alignment[self.quantized.compressed.precision]
 
+    def _pruner(self) -> Pruner:
+        return Pruner(self.dense, self.deployer.dataset, self.deployer.recipe, self._alignment())
 
-def _latency_model(dense: Network, deployer: Deployer, quantized: Compressed) -> LatencyModel:
-    gpu = deployer.target.runtime != "onnxruntime"
-    if not deployer.device.can_run:
-        return LatencyModel(dense, gpu, None, None)
-    reference = deployer.draft(dense, quantized.precision)
+    def _budget(self) -> Budget:
+        seconds = self.allowances.seconds * (1 - QUANTIZING_FRACTION * self.quantized.compressed.hard)
+        epochs = math.inf if self.deployer.recipe.epochs is None else self.deployer.recipe.epochs
+        return Budget(self.deployer.stopwatch, seconds - self.allowances.closing_seconds(), epochs)
 
-    def shares(nets: Sequence[Network]) -> list[float]:
-        drafts = [deployer.draft(net, quantized.precision) for net in nets]
-        dense_ms, *latencies = deployer.time_models([reference, *drafts])
-        return [ms / dense_ms for ms in latencies]
+    def _deploy_seconds(self) -> float:
+        quantizing = min(self.quantized.seconds, self.allowances.quantizing_seconds(self._forces_int8()))
+        scoring = self.allowances.scoring_seconds(self.allowances.samples.compared)
+        return self.deployer.stopwatch.seconds["export"] + quantizing + scoring
 
-    model = LatencyModel(dense, gpu, deployer.time_models([quantized.model])[0], shares)
-    model.measure([dense])  # Shows how long a timing takes.
-    return model
+    def _forces_int8(self) -> bool:
+        """Where val will judge a candidate, it gets the baseline's INT8 however much that changes its outputs."""
+        return self.deployer.recipe.seeks_accuracy and self.quantized.compressed.precision == "int8"
+
+    def _latency_model(self, dense: Network) -> LatencyModel:
+        """Where a timing needs an engine, only a goal in speed is worth it."""
+        deployer, device, compressed = self.deployer, self.deployer.device, self.quantized.compressed
+        if not (device.times_quickly or (device.can_run and not deployer.recipe.seeks_accuracy)):
+            return LatencyModel(dense, device.target.backend.on_gpu)
+
+        def timer(nets: Sequence[Network]) -> list[float]:
+            drafts = (deployer.draft(net, compressed.precision) for net in nets)
+            dense_ms, *latencies = deployer.time_models([compressed.model, *drafts])
+            return [dense_ms / ms for ms in latencies]
+
+        return LatencyModel(
+            dense, device.target.backend.on_gpu, deployer.time_models([compressed.model])[0], timer
+        )
+
+    def _deployed(self, student: Student, last: bool) -> Candidate:
+        self.publish(student.net)
+        deployer, exported, forced = self.deployer, self.deployer.export(student.net), self._forces_int8()
+        qat = self.allowances.qat(deployer.recipe.epochs, deployer.stopwatch.elapsed) if last else Length(0)
+        precision = "int8" if forced else deployer.recipe.precision
+        deadline, timed = Deadline(self.allowances.quantizing_seconds(forced)), deployer.device.times_quickly
+        return deployer.quantize(exported, precision, deadline, qat, timed)._replace(student=student)
+
+    def _timed(self, latency: LatencyModel, student: Student, last: bool) -> Candidate:
+        candidate, speedup = self._deployed(student, last), latency.dense_ms / latency.predict(student.net)
+        if self.deployer.device.times_quickly:
+            dense_ms, ms = self.deployer.time_models(
+                [self.quantized.compressed.model, candidate.compressed.model]
+            )
+            speedup = dense_ms / ms
+        return candidate._replace(speedup=speedup, finished_at=self.deployer.stopwatch.elapsed)

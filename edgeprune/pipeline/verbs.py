@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgeprune import models
+from edgeprune.clock import Stopwatch
 from edgeprune.device import connect
 from edgeprune.errors import InputError
 from edgeprune.files import validated, write_text
 from edgeprune.models.spec import parse
 from edgeprune.pipeline import launch
-from edgeprune.pipeline.clock import Clock
 from edgeprune.pipeline.folder import output_folder
+from edgeprune.plan import read_plan
 from edgeprune.recipe import Job, Keys, Source, Training, load_recipe
 from edgeprune.records import FILE_NAME, Report
 from edgeprune.report import page
@@ -26,29 +27,31 @@ if TYPE_CHECKING:
 def build(recipe: Keys = None, **options: Any) -> Report:
     """Prune, fine-tune, quantize and measure a model. The options are those of the command, over the recipe's.
 
-    `model` may also be an nn.Module, and `data` a DataLoader, a Dataset, arrays, or a (train, val) pair.
+    `model` may also be an nn.Module, and `data` a DataLoader, a Dataset, arrays, or a (train, val[, test]) tuple of them.
     A missed goal raises nothing: `Report.passed` is False.
     """
-    clock = Clock()
+    stopwatch = Stopwatch()
     asked = load_recipe(recipe, options)
-    target = load_target(asked.target)
+    target, plan = load_target(asked.target), read_plan(Path(asked.plan).expanduser()) if asked.plan else None
     if launch.helps(asked.distributed):
         return launch.run(asked, prepare(asked).dataset, None)
     with (
         output_folder(asked.out, "build", (asked.model, asked.weights, asked.data)) as out,
         connect(target, asked.host) as device,
     ):
+        stopwatch.paused = lambda: device.engine_seconds
         check_precision(device.target, asked.precision)
-        with clock.step("load"):
+        with stopwatch.step("load"):
             subject = prepare(asked)
-            from edgeprune.pipeline.building import Build
+            from edgeprune.pipeline.build import run
+            from edgeprune.report.previews import previews
 
         def lead() -> Report:
-            running = Build(asked, subject, device, out, clock)
-            report = running.run()
+            report = run(asked, plan, subject, device, out, stopwatch)
+            shown = previews(subject.dataset, out.staged) if asked.previews else []
             report.folder = out.destination(report.passed)
             write_text(out.staged / FILE_NAME, report.model_dump_json(indent=1) + "\n")
-            write_text(out.staged / page.FILE_NAME, build_page(report, running.previews()))
+            write_text(out.staged / page.FILE_NAME, build_page(report, shown))
             out.publish(report.passed)
             return report
 
@@ -57,7 +60,7 @@ def build(recipe: Keys = None, **options: Any) -> Report:
 
 def train(**options: Any) -> Score:
     """Fit a baseline, from scratch or from pretrained weights, and score it on the held-out split."""
-    clock = Clock()
+    stopwatch = Stopwatch()
     asked = validated(
         Training, {key: value for key, value in options.items() if value is not None}, "Options"
     )
@@ -68,7 +71,7 @@ def train(**options: Any) -> Score:
         from edgeprune.pipeline.baseline import train_baseline
 
         def lead() -> Score:
-            score = train_baseline(asked, subject, out.staged, clock)
+            score = train_baseline(asked, subject, out.staged, stopwatch)
             out.publish()
             return score
 

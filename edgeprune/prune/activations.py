@@ -19,7 +19,7 @@ from edgeprune.network.layers import (
     layer_name,
     set_layer,
 )
-from edgeprune.recover.hardware import autocast, placed
+from edgeprune.training.hardware import autocast, placed
 
 SMOOTH = ("silu", "hardswish", "mish", "gelu")
 

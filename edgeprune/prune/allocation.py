@@ -10,11 +10,11 @@ from edgeprune.prune.blocks import Block
 from edgeprune.prune.channels import Group
 from edgeprune.prune.cost import Workload
 
-GLOBAL_FLOOR = 0.3  # Under a global threshold a group keeps at least this much of the average share.
+GLOBAL_FLOOR = 0.3  # Under a global threshold a group keeps at least this much of the average fraction.
 
 
 @dataclass(frozen=True)
-class Plan:
+class Allocation:
     kept: tuple[int, ...]  # Units, for each group.
     dropped: tuple[Block, ...] = ()
     latency_ms: float = 0.0  # Predicted.
@@ -57,13 +57,13 @@ def global_ratios(groups: Sequence[Group], scores: Sequence[np.ndarray], ratio: 
 
 def descend(
     workload: Workload,
-    prices: np.ndarray,
+    coefficients: np.ndarray,
     options: Sequence[np.ndarray],
     damages: Sequence[np.ndarray],
     blocks: Sequence[tuple[Block, float]],
     activations: Mapping[str, float],
-) -> Iterator[Plan]:
-    """Ever faster plans, each the last one plus the move with the least damage per millisecond.
+) -> Iterator[Allocation]:
+    """Ever faster allocations, each the last one plus the move with the least damage per millisecond.
 
     `options` are each group's allowed counts; `damages` what each removal adds, in the order of removal.
     """
@@ -73,21 +73,26 @@ def descend(
     inside = np.array([np.isin(workload.nodes, list(part)) for part in parts], float)
     inside = inside.reshape(len(parts), len(workload.nodes))
     block_damages = np.array([*(cost for _, cost in blocks), *activations.values()])
-    touches = workload.shares.any(axis=0)
+    touches = workload.fractions.any(axis=0)
     # A group that lives wholly in a block: what it has lost already counts towards dropping that block.
     private = (1 - inside) @ touches == 0
-    term_prices, kept, gone, damage = prices[workload.kinds], workload.full.astype(int), list[int](), 0.0
+    term_coefficients, kept, gone, damage = (
+        coefficients[workload.kinds],
+        workload.full.astype(int),
+        list[int](),
+        0.0,
+    )
     while True:
-        costs = workload.terms(kept) * term_prices
+        costs = workload.terms(kept) * term_coefficients
         dropped = tuple(blocks[index][0] for index in gone if index < len(blocks))
         rectified = tuple(name for index, name in enumerate(activations, len(blocks)) if index in gone)
-        yield Plan(tuple(kept.tolist()), dropped, float(costs.sum()), damage, rectified)
+        yield Allocation(tuple(kept.tolist()), dropped, float(costs.sum()), damage, rectified)
         following = np.array(
             [next(iter(counts[counts < now]), now) for counts, now in zip(options, kept, strict=True)]
         )
         so_far = np.array([total[now] for total, now in zip(totals, kept, strict=True)])
         candidates = np.where(np.eye(len(kept), dtype=bool), following, kept)
-        saved = np.concatenate([costs.sum() - workload.terms(candidates) @ term_prices, inside @ costs])
+        saved = np.concatenate([costs.sum() - workload.terms(candidates) @ term_coefficients, inside @ costs])
         added = np.concatenate(
             [
                 np.array([total[count] for total, count in zip(totals, following, strict=True)]) - so_far,
@@ -103,4 +108,4 @@ def descend(
             kept[move] = following[move]
         else:
             gone.append(move - len(kept))
-            term_prices = term_prices * (1 - inside[move - len(kept)])
+            term_coefficients = term_coefficients * (1 - inside[move - len(kept)])

@@ -14,7 +14,7 @@ from torch import fx
 from edgeprune.network.core import Network, shape_of
 from edgeprune.network.layers import groups_of, layer_name, loses_whole_groups
 from edgeprune.prune import rules
-from edgeprune.prune.ledger import Ids, Ledger, compact, varying_axes
+from edgeprune.prune.tracer import ChannelTracer, Ids, compact, varying_axes
 
 
 class Axis(NamedTuple):
@@ -49,23 +49,23 @@ class Channels:
 
 
 def analyse(net: Network) -> Channels:
-    ledger = Ledger()
+    tracer = ChannelTracer()
     for node in net.graph.nodes:
         if node.op in ("call_function", "output"):
-            rules.trace(ledger, node)
-    units, reasons = _settle(ledger)
-    tensors = {node.name: axis for node, ids in ledger.tensors.items() if (axis := _axis(units[ids]))}
-    producers = {node: units[ids] for node, ids in ledger.producers.items()}
+            rules.trace(tracer, node)
+    units, reasons = _settle(tracer)
+    tensors = {node.name: axis for node, ids in tracer.tensors.items() if (axis := _axis(units[ids]))}
+    producers = {node: units[ids] for node, ids in tracer.producers.items()}
     return Channels(
         groups=_groups(int(units.max()) + 1, list(tensors.values()), producers),
         unit_count=int(units.max()) + 1,
         tensors=tensors,
-        stored={key: units[ids] for key, ids in ledger.stored.items()},
+        stored={key: units[ids] for key, ids in tracer.stored.items()},
         producers={node.name: vector for node, vector in producers.items()},
-        consumers={node.name: units[ids] for node, ids in ledger.consumers.items()},
+        consumers={node.name: units[ids] for node, ids in tracer.consumers.items()},
         frozen={
             layer_name(node): reasons[ids[units[ids] == 0][0]]
-            for node, ids in ledger.producers.items()
+            for node, ids in tracer.producers.items()
             if not units[ids].all()
         },
     )
@@ -77,64 +77,64 @@ def _axis(ids: Ids) -> Axis | None:
     return Axis(axes[0], ids.ravel()) if axes else None
 
 
-def _settle(ledger: Ledger) -> tuple[Ids, np.ndarray]:
+def _settle(tracer: ChannelTracer) -> tuple[Ids, np.ndarray]:
     """Tie and freeze until removing any units leaves every tensor a box. Returns each id's unit and reason."""
-    units, reasons = _units(ledger)
+    units, reasons = _units(tracer)
     while True:
-        for node, ids in ledger.tensors.items():
+        for node, ids in tracer.tensors.items():
             resolved = compact(units[ids])
             axes = varying_axes(resolved)
             if len(axes) > 1:
                 kept = max(axes, key=lambda axis: resolved.shape[axis])  # The longest gives the finest units.
-                ledger.mix(ids, [axis for axis in range(ids.ndim) if axis != kept], node)
+                tracer.mix(ids, [axis for axis in range(ids.ndim) if axis != kept], node)
             elif not axes and resolved.any():
-                ledger.freeze(ids, f"is a single channel or head at {node.name}")
+                tracer.freeze(ids, f"is a single channel or head at {node.name}")
         before = units
-        units, reasons = _units(ledger)
+        units, reasons = _units(tracer)
         if np.array_equal(before, units):
-            _tie_stored(ledger, units)
-            _freeze_normalised_streams(ledger, units)
-            units, reasons = _units(ledger)
+            _tie_stored(tracer, units)
+            _freeze_normalised_streams(tracer, units)
+            units, reasons = _units(tracer)
             if np.array_equal(before, units):
                 return units, reasons
 
 
-def _units(ledger: Ledger) -> tuple[Ids, np.ndarray]:
-    classes = ledger.classes()
+def _units(tracer: ChannelTracer) -> tuple[Ids, np.ndarray]:
+    classes = tracer.classes()
     reasons = np.full(classes.max() + 1, "", dtype=object)
-    for ids, reason in reversed(ledger.frozen):
+    for ids, reason in reversed(tracer.frozen):
         reasons[classes[ids]] = reason
     free = reasons == ""
     free[classes[0]] = False
     return (np.cumsum(free) * free).astype(np.int32)[classes], reasons[classes]
 
 
-def _tie_stored(ledger: Ledger, units: Ids) -> None:
+def _tie_stored(tracer: ChannelTracer, units: Ids) -> None:
     """Slice scales, shifts and attention biases along whichever axis lines up with the channels."""
-    for tensor, node in ledger.broadcasts:
-        ids, channels = ledger.of(node), _axis(units[ledger.of(node)])
+    for tensor, node in tracer.broadcasts:
+        ids, channels = tracer.of(node), _axis(units[tracer.of(node)])
         for axis, size in enumerate(shape_of(tensor)):
             facing = axis + ids.ndim - len(shape_of(tensor))
             if size > 1:
                 vector = np.moveaxis(ids, facing, 0).reshape(ids.shape[facing], -1)[:, 0]
-                ledger.tie(
+                tracer.tie(
                     tensor,
                     axis,
                     vector if channels and channels.dim == facing else np.zeros(size, np.int32),
                     node,
                 )
-    for (name, _), ids in ledger.stored.items():
-        if name in ledger.fixed:
-            ledger.freeze(ids, f"{name} is also read whole")
+    for (name, _), ids in tracer.stored.items():
+        if name in tracer.fixed:
+            tracer.freeze(ids, f"{name} is also read whole")
 
 
-def _freeze_normalised_streams(ledger: Ledger, units: Ids) -> None:
-    """Narrowing a transformer's embedding shifts the statistics of every LayerNorm, past what a refit mends."""
+def _freeze_normalised_streams(tracer: ChannelTracer, units: Ids) -> None:
+    """Narrowing a transformer's embedding shifts the statistics of every LayerNorm, past what a refit recovers."""
     writers = np.zeros(units.max() + 1, int)
-    for node, ids in ledger.producers.items():
+    for node, ids in tracer.producers.items():
         writers[units[ids]] += not loses_whole_groups(node)
-    for ids in ledger.normalised:
-        ledger.freeze(ids[writers[units[ids]] > 1], "is a residual stream that LayerNorm averages over")
+    for ids in tracer.normalised:
+        tracer.freeze(ids[writers[units[ids]] > 1], "is a residual stream that LayerNorm averages over")
 
 
 def _groups(unit_count: int, tensors: list[Axis], producers: dict[fx.Node, Ids]) -> list[Group]:

@@ -1,6 +1,6 @@
-"""Predicts latency from widths: each op's work, of a few kinds, at a price for each kind.
+"""Predicts latency from widths: each op's work, of a few kinds, at a coefficient for each kind.
 
-The prices start from typical values for the runtime, and are then fitted to whole models timed on the target,
+The coefficients start from typical values for the runtime, and are then fitted to whole models timed on the target,
 so they take in its fusion and conversions.
 """
 
@@ -35,27 +35,27 @@ _TYPICAL_NS = {
 KINDS = list(_TYPICAL_NS)
 _FREE = {"relu", "relu6", "hardtanh", "batch_norm", "dropout", "reshape", "flatten", "unsqueeze", "getitem"}
 _RESAMPLINGS = ("upsample_bilinear2d", "upsample_bicubic2d")
-_TIMING_NOISE, _PRICE_SPREAD = 0.03, 0.7  # In natural logs.
+_TIMING_NOISE, _COEFFICIENT_SPREAD = 0.03, 0.7  # In natural logs.
 
 
-def typical_prices(gpu: bool) -> np.ndarray:
+def typical_coefficients(gpu: bool) -> np.ndarray:
     """Milliseconds for each unit of each kind of work."""
-    return np.array([prices[gpu] for prices in _TYPICAL_NS.values()]) / 1e6
+    return np.array([coefficients[gpu] for coefficients in _TYPICAL_NS.values()]) / 1e6
 
 
-def fitted_prices(
+def fitted_coefficients(
     typical: np.ndarray, work: Sequence[np.ndarray], measured_ms: Sequence[float]
 ) -> np.ndarray:
-    """The prices nearest in proportion to the typical ones that explain the timings."""
+    """The coefficients nearest in proportion to the typical ones that explain the timings."""
 
     def misfit(logs: np.ndarray) -> np.ndarray:
         errors = np.log(np.array(work) @ (typical * np.exp(logs)) / measured_ms)
-        return np.concatenate([errors / _TIMING_NOISE, (logs - logs.mean()) / _PRICE_SPREAD])
+        return np.concatenate([errors / _TIMING_NOISE, (logs - logs.mean()) / _COEFFICIENT_SPREAD])
 
     return typical * np.exp(least_squares(misfit, np.zeros(len(KINDS))).x)
 
 
-def layer_ms(prices: np.ndarray, positions: float, taps: int, inputs: Any, outputs: Any) -> Any:
+def layer_ms(coefficients: np.ndarray, positions: float, taps: int, inputs: Any, outputs: Any) -> Any:
     """A dense layer that is in no network yet. The widths may be arrays."""
     fan_in = taps * inputs
     work = {
@@ -66,7 +66,7 @@ def layer_ms(prices: np.ndarray, positions: float, taps: int, inputs: Any, outpu
         "writes": positions * outputs,
         "calls": 1,
     }
-    return sum(prices[KINDS.index(kind)] * amount for kind, amount in work.items())
+    return sum(coefficients[KINDS.index(kind)] * amount for kind, amount in work.items())
 
 
 class Workload:
@@ -83,17 +83,17 @@ class Workload:
         group_of = np.full(channels.unit_count, len(self.full))
         for index, group in enumerate(channels.groups):
             group_of[group.units] = index
-        # Each term scales with the widths of two tensors: for each, the share of it lost with a group's unit.
-        self.shares = np.zeros((2, len(terms), len(self.full)))
+        # Each term scales with the widths of two tensors: for each, the fraction of it lost with a group's unit.
+        self.fractions = np.zeros((2, len(terms), len(self.full)))
         for row, term in enumerate(terms):
             for side, tensor in enumerate(term[3:]):
                 if axis := channels.tensors.get(tensor.name):
                     counts = np.bincount(group_of[axis.units], minlength=len(self.full) + 1)[:-1]
-                    self.shares[side, row] = counts / len(axis.units) / self.full
+                    self.fractions[side, row] = counts / len(axis.units) / self.full
 
     def terms(self, kept: np.ndarray) -> np.ndarray:
         """The amount of each term. `kept` may hold several candidates along its first axis."""
-        first, second = (1 - (self.full - kept) @ shares.T for shares in self.shares)
+        first, second = (1 - (self.full - kept) @ fractions.T for fractions in self.fractions)
         return self.amounts * first * second
 
     def by_kind(self) -> np.ndarray:

@@ -5,7 +5,7 @@ outputs, are cut to their leading singular vectors. This reaches the layers whos
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from edgeprune.network.core import (
 from edgeprune.network.layers import is_dense, is_shared, layer_name, layers_of, macs_of, widths_of
 from edgeprune.prune.cost import layer_ms
 from edgeprune.prune.statistics import Probe, sampled_rows
-from edgeprune.recover.hardware import autocast, gram, placed_for_gradients
+from edgeprune.training.hardware import autocast, gram, placed_for_gradients
 
 FIRST_FACTOR = ".factor"  # Added to a layer's name. The second factor keeps the name.
 MIN_WIDTH, MAX_SIDE = 32, 1024
@@ -62,9 +62,9 @@ class Factoring:
         )
         self._factors = {name: _factor(net, self._layers[name], *pair) for name, pair in moments.items()}
 
-    def saving(self, wanted_ms: float, prices: np.ndarray, alignment: int) -> Network:
-        """The least damaged network that saves about that much, or as much as can be saved."""
-        options = {name: self._options(name, prices, alignment) for name in self._factors}
+    def ranks(self, wanted_ms: float, coefficients: np.ndarray, alignment: int) -> dict[str, int]:
+        """Choose the least damaging ranks that save about that much, or as much as can be saved."""
+        options = {name: self._options(name, coefficients, alignment) for name in self._factors}
         ranks: dict[str, int] = {}
         for damage_per_ms in np.geomspace(1e-6, 1e6, 1200):
             best = {
@@ -74,22 +74,25 @@ class Factoring:
             ranks = {name: int(row[0]) for name, row in best.items() if row[0]}
             if sum(row[2] for row in best.values()) >= wanted_ms:
                 break
+        return ranks
+
+    def factored(self, ranks: Mapping[str, int]) -> Network:
         net = clone(self.net)
         for node in layers_of(net):
             if node.name in ranks:
                 _split(net, node, self._factors[node.name], ranks[node.name])
         return annotate(net)
 
-    def _options(self, name: str, prices: np.ndarray, alignment: int) -> np.ndarray:
+    def _options(self, name: str, coefficients: np.ndarray, alignment: int) -> np.ndarray:
         """Rows of rank, damage and milliseconds saved. Rank 0 leaves the layer whole."""
         node, damages = self._layers[name], self._factors[name].damages
         (inputs, outputs), (rows, columns), stride = widths_of(node), _kernel(node), _geometry(node)[0][1]
         places = macs_of(node) / (inputs * outputs * rows * columns)
         ranks = np.arange(max(alignment, 16), len(damages), max(alignment, 16))
-        split = layer_ms(prices, places * stride, rows, inputs, ranks) + layer_ms(
-            prices, places, columns, ranks, outputs
+        split = layer_ms(coefficients, places * stride, rows, inputs, ranks) + layer_ms(
+            coefficients, places, columns, ranks, outputs
         )
-        saved = layer_ms(prices, places, rows * columns, inputs, outputs) - split
+        saved = layer_ms(coefficients, places, rows * columns, inputs, outputs) - split
         return np.vstack(
             [np.zeros(3), np.column_stack([ranks, np.cumsum(damages[::-1])[::-1][ranks], saved])]
         )

@@ -13,11 +13,12 @@ from edgeprune.network.core import Network, args_of, op_name
 from edgeprune.network.layers import layers_of
 from edgeprune.prune import obs
 from edgeprune.prune.channels import Channels, Group
-from edgeprune.prune.ledger import Ids
 from edgeprune.prune.statistics import Statistics
+from edgeprune.prune.tracer import Ids
 
 Ranking = tuple[Ids, np.ndarray]
 NEEDS_DATA = ("obs", "taylor")
+SLIMMING_PENALTY, SLIMMING_RATE = 0.5, 0.01
 
 
 class Evidence(NamedTuple):
@@ -41,6 +42,19 @@ def norm_scales(net: Network) -> list[str]:
     if not norms:
         raise InputError("The model has no BatchNorm scales to rank by. Choose another --importance.")
     return [args_of(node)[1].target for node in norms]
+
+
+def slimming_penalty(start: Network) -> Callable[[Network], Tensor]:
+    """Return network slimming's L1 penalty (Liu et al., 2017), which drives the scales of idle channels to zero."""
+    sizes = {
+        name: float(start.get_parameter(name).detach().abs().mean()) + 1e-8 for name in norm_scales(start)
+    }
+    return partial(_relative_scales, sizes)
+
+
+def _relative_scales(sizes: dict[str, float], net: Network) -> Tensor:
+    terms = [net.get_parameter(name).abs().mean() / size for name, size in sizes.items()]
+    return SLIMMING_PENALTY * torch.stack(terms).sum()
 
 
 def _ranked(group: Group, scores: np.ndarray, normalise: bool) -> Ranking:

@@ -14,9 +14,9 @@ from torch import Tensor
 from edgeprune.network.core import Network, clone, tensor_of
 from edgeprune.network.layers import bias_of, is_dense, is_shared, layers_of, set_layer
 from edgeprune.prune.channels import Channels, Group
-from edgeprune.prune.ledger import Ids
 from edgeprune.prune.slicing import Keep
 from edgeprune.prune.statistics import LayerStatistics, Statistics
+from edgeprune.prune.tracer import Ids
 
 ROUNDS = 24  # Rescorings for each group. A wide group loses several units between them.
 

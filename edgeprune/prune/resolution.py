@@ -1,4 +1,4 @@
-"""A lower working resolution behind the same input: the network starts by shrinking its picture."""
+"""A lower working resolution behind the same input: the network starts by shrinking its image."""
 
 import math
 from typing import Any, cast
@@ -32,30 +32,30 @@ _UPSAMPLINGS = tuple(
 )
 
 
-def working_picture(net: Network) -> fx.Node:
+def working_image(net: Network) -> fx.Node:
     return next((node for node in net.graph.nodes if node.name == _RESIZE), inputs_of(net)[0])
 
 
 def working_size(net: Network) -> tuple[int, ...]:
-    return shape_of(working_picture(net))[2:]
+    return shape_of(working_image(net))[2:]
 
 
 def resized(net: Network, size: tuple[int, ...]) -> Network | None:
     """None if the network cannot work at that size and still give outputs of the same shapes."""
     net, shapes = clone(net), [shape_of(output) for output in outputs_of(net)]
-    picture = inputs_of(net)[0]
+    image = inputs_of(net)[0]
     resize = next((node for node in net.graph.nodes if node.name == _RESIZE), None)
     if resize is None:
         with net.graph.inserting_after(inputs_of(net)[-1]):
             resize = net.graph.create_node(
                 "call_function",
                 torch.ops.aten.upsample_bilinear2d.vec,
-                (picture, [], False, None),
+                (image, [], False, None),
                 name=_RESIZE,
             )
-        resize.meta["shape"] = shape_of(picture)
-        picture.replace_all_uses_with(resize, lambda user: user is not resize and op_name(user) != "sym_size")
-    resize.args = (picture, list(size), *args_of(resize)[2:])
+        resize.meta["shape"] = shape_of(image)
+        image.replace_all_uses_with(resize, lambda user: user is not resize and op_name(user) != "sym_size")
+    resize.args = (image, list(size), *args_of(resize)[2:])
     try:
         with evaluating(net):
             _Follower(net).run(*example_inputs(net))
@@ -65,7 +65,7 @@ def resized(net: Network, size: tuple[int, ...]) -> Network | None:
 
 
 class _Follower(fx.Interpreter):
-    """Runs the network at its new size, and mends the sizes that it spells out as they come up.
+    """Runs the network at its new size, and rewrites the sizes that it spells out as they come up.
 
     A decoder scales its maps up to the sizes of earlier ones, though an output keeps its own. A transformer
     reshapes by its number of tokens, and adds an embedding of their positions.

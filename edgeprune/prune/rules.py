@@ -9,24 +9,24 @@ from torch import fx
 
 from edgeprune.network.core import args_of, is_stored, op_name, shape_of
 from edgeprune.network.layers import CONVS, TRANSPOSED_CONVS, channel_axis, groups_of, loses_whole_groups
-from edgeprune.prune.ledger import Ids, Ledger, compact, spread, varying_axes
+from edgeprune.prune.tracer import ChannelTracer, Ids, compact, spread, varying_axes
 
-Rule = Callable[[Ledger, fx.Node], Ids | list[Ids]]
+Rule = Callable[[ChannelTracer, fx.Node], Ids | list[Ids]]
 
 
-def trace(ledger: Ledger, node: fx.Node) -> None:
+def trace(tracer: ChannelTracer, node: fx.Node) -> None:
     rule = RULES.get(op_name(node))
     if rule is None and torch.Tag.pointwise in getattr(node.target, "tags", ()):
         rule = _elementwise
     if rule is None or not _is_plain(node, rule):
-        return _unknown(ledger, node)
+        return _unknown(tracer, node)
     if rule not in (_layer, _elementwise, _product, _attention, *_PER_CHANNEL):
-        ledger.fixed.update(str(source.target) for source in node.all_input_nodes if is_stored(source))
-    result = rule(ledger, node)
+        tracer.fixed.update(str(source.target) for source in node.all_input_nodes if is_stored(source))
+    result = rule(tracer, node)
     if isinstance(result, list):
-        ledger.sequences[node] = result
+        tracer.sequences[node] = result
     else:
-        ledger.tensors[node] = result
+        tracer.tensors[node] = result
     return None
 
 
@@ -43,7 +43,7 @@ def _is_plain(node: fx.Node, rule: Rule) -> bool:
     return "shape" in node.meta or op_name(node) in SEQUENCES or op_name(node) == "sym_size"
 
 
-def _unknown(ledger: Ledger, node: fx.Node) -> None:
+def _unknown(tracer: ChannelTracer, node: fx.Node) -> None:
     reason = (
         "sets the shape of an output"
         if node.op == "output"
@@ -51,119 +51,119 @@ def _unknown(ledger: Ledger, node: fx.Node) -> None:
     )
     for source in node.all_input_nodes:
         if is_stored(source):
-            ledger.fixed.add(str(source.target))
-        elif source in ledger.tensors:
-            ledger.freeze(ledger.tensors[source], reason)
+            tracer.fixed.add(str(source.target))
+        elif source in tracer.tensors:
+            tracer.freeze(tracer.tensors[source], reason)
 
 
-def _layer(ledger: Ledger, node: fx.Node) -> Ids:
+def _layer(tracer: ChannelTracer, node: fx.Node) -> Ids:
     source, weight, bias = args_of(node)[:3]
     axis, groups = channel_axis(node), groups_of(node)
-    inputs, outputs = ledger.along(source, axis, node), ledger.fresh(shape_of(node)[axis])
+    inputs, outputs = tracer.along(source, axis, node), tracer.fresh(shape_of(node)[axis])
     # Axis 0 of a weight spans all channels of one side; axis 1 spans one group of the other side.
     major, minor = (inputs, outputs) if op_name(node) in TRANSPOSED_CONVS else (outputs, inputs)
     by_group = inputs.reshape(groups, -1), outputs.reshape(groups, -1)
     if loses_whole_groups(node):
         for side in by_group:
-            ledger.join(side, by_group[1][:, :1], node)
+            tracer.join(side, by_group[1][:, :1], node)
     else:
         for side in by_group:
-            ledger.join(side, side[:1], node)
-        ledger.tie(weight, 1, minor[: len(minor) // groups], node)
-        ledger.consumers[node] = inputs
-    ledger.producers[node] = outputs
-    ledger.tie(weight, 0, major, node)
+            tracer.join(side, side[:1], node)
+        tracer.tie(weight, 1, minor[: len(minor) // groups], node)
+        tracer.consumers[node] = inputs
+    tracer.producers[node] = outputs
+    tracer.tie(weight, 0, major, node)
     if bias is not None:
-        ledger.tie(bias, 0, outputs, node)
+        tracer.tie(bias, 0, outputs, node)
     return spread(outputs, len(shape_of(node)), axis)
 
 
-def _per_channel(ledger: Ledger, node: fx.Node, axis: int = 1) -> Ids:
+def _per_channel(tracer: ChannelTracer, node: fx.Node, axis: int = 1) -> Ids:
     source = args_of(node)[0]
-    channels = ledger.along(source, axis, node)
+    channels = tracer.along(source, axis, node)
     for tensor in filter(is_stored, node.all_input_nodes):
         if shape_of(tensor) == channels.shape:
-            ledger.tie(tensor, 0, channels, node)
+            tracer.tie(tensor, 0, channels, node)
     return spread(channels, len(shape_of(source)), axis)
 
 
-def _group_norm(ledger: Ledger, node: fx.Node) -> Ids:
+def _group_norm(tracer: ChannelTracer, node: fx.Node) -> Ids:
     source, groups = args_of(node)[:2]
-    by_group = ledger.along(source, 1, node).reshape(groups, -1)
+    by_group = tracer.along(source, 1, node).reshape(groups, -1)
     if groups == 1:
-        ledger.normalised.append(by_group)
+        tracer.normalised.append(by_group)
     else:
-        ledger.join(by_group, by_group[:, :1], node)
-    return _per_channel(ledger, node)
+        tracer.join(by_group, by_group[:, :1], node)
+    return _per_channel(tracer, node)
 
 
-def _layer_norm(ledger: Ledger, node: fx.Node) -> Ids:
+def _layer_norm(tracer: ChannelTracer, node: fx.Node) -> Ids:
     source, shape = args_of(node)[:2]
-    ids = ledger.of(source)
+    ids = tracer.of(source)
     if len(shape) == 1 and varying_axes(ids) in ([], [ids.ndim - 1]):
-        ledger.normalised.append(ids)
-        return _per_channel(ledger, node, -1)
-    ledger.fixed.update(str(tensor.target) for tensor in filter(is_stored, node.all_input_nodes))
-    return ledger.mix(ids, list(range(-len(shape), 0)), node)
+        tracer.normalised.append(ids)
+        return _per_channel(tracer, node, -1)
+    tracer.fixed.update(str(tensor.target) for tensor in filter(is_stored, node.all_input_nodes))
+    return tracer.mix(ids, list(range(-len(shape), 0)), node)
 
 
-def _meet(ledger: Ledger, node: fx.Node, operands: list[fx.Node], mixed: int = 0) -> Ids:
+def _meet(tracer: ChannelTracer, node: fx.Node, operands: list[fx.Node], mixed: int = 0) -> Ids:
     """Join operands that broadcast against each other, after mixing their last `mixed` axes."""
     rank = len(shape_of(node))
-    ledger.broadcasts += [(operand, node) for operand in operands if is_stored(operand)]
+    tracer.broadcasts += [(operand, node) for operand in operands if is_stored(operand)]
     parts = []
     for operand in operands:
         if not is_stored(operand) and "shape" in operand.meta:
             padding = (1,) * (rank - len(shape_of(operand)))
-            ids = ledger.of(operand).reshape(padding + ledger.of(operand).shape)
-            parts.append((ledger.mix(ids, list(range(-mixed, 0)), node), padding + shape_of(operand)))
+            ids = tracer.of(operand).reshape(padding + tracer.of(operand).shape)
+            parts.append((tracer.mix(ids, list(range(-mixed, 0)), node), padding + shape_of(operand)))
     axes = {axis for ids, _ in parts for axis in varying_axes(ids)}
     result = None
     for ids, shape in parts:
         if any(
             shape[axis] > 1 for axis in axes
         ):  # Else it is a gate or a scalar, the same for every channel.
-            result = ids if result is None else ledger.join(result, ids, node)
+            result = ids if result is None else tracer.join(result, ids, node)
     return np.zeros((1,) * rank, np.int32) if result is None else result
 
 
-def _elementwise(ledger: Ledger, node: fx.Node) -> Ids:
-    return _meet(ledger, node, node.all_input_nodes)
+def _elementwise(tracer: ChannelTracer, node: fx.Node) -> Ids:
+    return _meet(tracer, node, node.all_input_nodes)
 
 
-def _product(ledger: Ledger, node: fx.Node) -> Ids:
+def _product(tracer: ChannelTracer, node: fx.Node) -> Ids:
     """Matrix products and attention lose whole matrices, which are heads."""
     if any(len(shape_of(source)) < 2 for source in node.all_input_nodes):
-        _unknown(ledger, node)
-        return ledger.of(node)
-    return _meet(ledger, node, node.all_input_nodes, mixed=2)
+        _unknown(tracer, node)
+        return tracer.of(node)
+    return _meet(tracer, node, node.all_input_nodes, mixed=2)
 
 
-def _attention(ledger: Ledger, node: fx.Node) -> Ids:
+def _attention(tracer: ChannelTracer, node: fx.Node) -> Ids:
     if len({shape_of(source)[:-2] for source in args_of(node)[:3]}) > 1:  # Heads that share keys.
-        _unknown(ledger, node)
-        return ledger.of(node)
-    return _product(ledger, node)
+        _unknown(tracer, node)
+        return tracer.of(node)
+    return _product(tracer, node)
 
 
-def _move(ledger: Ledger, node: fx.Node) -> Ids:
+def _move(tracer: ChannelTracer, node: fx.Node) -> Ids:
     """An op that only moves data: run it on the ids."""
     source = args_of(node)[0]
-    if not varying_axes(ledger.of(source)):
-        return ledger.of(node)
-    ids = torch.from_numpy(ledger.of(source).copy()).expand(shape_of(source))
+    if not varying_axes(tracer.of(source)):
+        return tracer.of(node)
+    ids = torch.from_numpy(tracer.of(source).copy()).expand(shape_of(source))
     function: Any = node.target
     if op_name(node) in ("reshape", "expand"):
         return compact(function(ids, shape_of(node)).numpy())
     return compact(function(ids, *node.args[1:]).numpy())
 
 
-def _cat(ledger: Ledger, node: fx.Node) -> Ids:
+def _cat(tracer: ChannelTracer, node: fx.Node) -> Ids:
     sources, axis = args_of(node)[:2]
-    if any(ledger.of(source).ndim != len(shape_of(node)) for source in sources) and op_name(node) != "stack":
-        _unknown(ledger, node)
-        return ledger.of(node)
-    parts = [ledger.of(source) for source in sources]
+    if any(tracer.of(source).ndim != len(shape_of(node)) for source in sources) and op_name(node) != "stack":
+        _unknown(tracer, node)
+        return tracer.of(node)
+    parts = [tracer.of(source) for source in sources]
     if op_name(node) == "stack":
         parts = [np.expand_dims(part, axis) for part in parts]
     shape = list(np.broadcast_shapes(*(np.take(part, [0], axis).shape for part in parts)))
@@ -172,41 +172,41 @@ def _cat(ledger: Ledger, node: fx.Node) -> Ids:
         parts[index] = np.broadcast_to(parts[index], shape)
     joined = compact(np.concatenate(parts, axis))
     elsewhere = np.prod(shape) > shape[axis]  # The channels lie along another axis than the one joined.
-    return ledger.mix(joined, [axis], node) if elsewhere else joined
+    return tracer.mix(joined, [axis], node) if elsewhere else joined
 
 
-def _split(ledger: Ledger, node: fx.Node) -> list[Ids]:
+def _split(tracer: ChannelTracer, node: fx.Node) -> list[Ids]:
     source, axis = args_of(node)[0], args_of(node)[-1]
-    ids = ledger.of(source)
+    ids = tracer.of(source)
     if op_name(node) == "unbind":
-        return [ledger.mix(ids, [axis], node).squeeze(axis)] * shape_of(source)[axis]
+        return [tracer.mix(ids, [axis], node).squeeze(axis)] * shape_of(source)[axis]
     function: Any = node.target
     whole = torch.from_numpy(ids.copy()).expand(shape_of(source))
     return [compact(part.numpy()) for part in function(whole, *node.args[1:])]
 
 
-def _getitem(ledger: Ledger, node: fx.Node) -> Ids:
+def _getitem(tracer: ChannelTracer, node: fx.Node) -> Ids:
     sequence, index = args_of(node)
-    return ledger.sequences[sequence][index] if sequence in ledger.sequences else ledger.of(node)
+    return tracer.sequences[sequence][index] if sequence in tracer.sequences else tracer.of(node)
 
 
-def _slice(ledger: Ledger, node: fx.Node) -> Ids:
+def _slice(tracer: ChannelTracer, node: fx.Node) -> Ids:
     source, axis, _, _, step = args_of(node)
-    ids = ledger.of(source)
-    return _move(ledger, node) if step == 1 and ids.shape[axis] > 1 else ledger.mix(ids, [axis], node)
+    ids = tracer.of(source)
+    return _move(tracer, node) if step == 1 and ids.shape[axis] > 1 else tracer.mix(ids, [axis], node)
 
 
-def _reduce(ledger: Ledger, node: fx.Node) -> Ids:
+def _reduce(tracer: ChannelTracer, node: fx.Node) -> Ids:
     """An op that works along the axes named in its arguments, keeping them or not."""
     source, axes = args_of(node)[0], args_of(node)[2 if "norm" in op_name(node) else 1]
-    ids = ledger.of(source)
+    ids = tracer.of(source)
     axes = [axes] if isinstance(axes, int) else list(axes or range(ids.ndim))
-    ids = ledger.mix(ids, axes, node)
+    ids = tracer.mix(ids, axes, node)
     return ids if ids.ndim == len(shape_of(node)) else ids.squeeze(tuple(axes))
 
 
 def _along(axes: Callable[[fx.Node], Any]) -> Rule:
-    return lambda ledger, node: ledger.mix(ledger.of(args_of(node)[0]), list(axes(node)), node)
+    return lambda tracer, node: tracer.mix(tracer.of(args_of(node)[0]), list(axes(node)), node)
 
 
 def _window(rank: int) -> Rule:
@@ -214,7 +214,7 @@ def _window(rank: int) -> Rule:
 
 
 def _with_indices(rank: int) -> Rule:
-    return lambda ledger, node: [ledger.mix(ledger.of(args_of(node)[0]), list(range(-rank, 0)), node)] * 2
+    return lambda tracer, node: [tracer.mix(tracer.of(args_of(node)[0]), list(range(-rank, 0)), node)] * 2
 
 
 def _padded_axes(node: fx.Node) -> list[int]:
@@ -222,7 +222,7 @@ def _padded_axes(node: fx.Node) -> list[int]:
     return [-1 - index // 2 for index, amount in enumerate(amounts) if amount]
 
 
-def _size(ledger: Ledger, node: fx.Node) -> list[Ids]:
+def _size(tracer: ChannelTracer, node: fx.Node) -> list[Ids]:
     return []  # The batch size, which pruning does not change.
 
 

@@ -1,4 +1,4 @@
-"""Zeroes single weights by magnitude: any share of them, or two of every four as TensorRT wants."""
+"""Zeroes single weights by magnitude: any fraction of them, or two of every four as TensorRT wants."""
 
 import torch
 from torch import Tensor

@@ -17,8 +17,8 @@ from edgeprune.network.core import Network, args_of, flatten, op_name, shape_of
 from edgeprune.network.layers import CONVS, channel_axis
 from edgeprune.prune.blocks import Block
 from edgeprune.prune.channels import Channels
-from edgeprune.recover import team
-from edgeprune.recover.hardware import autocast, gram, placed_for_gradients
+from edgeprune.training import distributed
+from edgeprune.training.hardware import autocast, gram, placed_for_gradients
 
 MAX_FULL_WIDTH = 4096  # Wider inputs, which only a flatten gives, keep variances alone.
 MAX_ROWS = 2048  # Positions sampled from each batch.
@@ -55,7 +55,7 @@ def gather(
 
     In a team, `batches` gives each process its own.
     """
-    torch.manual_seed(seed + team.rank())
+    torch.manual_seed(seed + distributed.rank())
     net = placed_for_gradients(net)
     edges = {name: 0 for name, units in channels.consumers.items() if units.any()}
     edges |= {block.sum: block.operand for block in blocks}
@@ -73,9 +73,9 @@ def gather(
                 _by_sample(t.detach(), axis, len(inputs[0])) for t in (tap.changes.get(node, value), gradient)
             )
             _accumulate(sums[node.name], node, x, g, node.name in channels.consumers)
-    result, samples = Statistics(), team.total(samples)
+    result, samples = Statistics(), distributed.total(samples)
     for name, total in sums.items():
-        total.update({key: team.total(part) for key, part in total.items() if key != "shift"})
+        total.update({key: distributed.total(part) for key, part in total.items() if key != "shift"})
         if name in channels.consumers:
             result.layers[name] = _finish(total, samples)
         else:
@@ -131,7 +131,7 @@ def _accumulate(total: dict[str, Any], node: fx.Node, x: Tensor, g: Tensor, per_
     # A constant moved into the bias would be wrong along a zero-padded border.
     padded = op_name(node) in CONVS and any(args_of(node)[4])
     if "shift" not in total:
-        total["shift"] = team.first(x_rows.mean(0) * (not padded))
+        total["shift"] = distributed.first(x_rows.mean(0) * (not padded))
     shift = total["shift"]
     effect = ((x - shift.to(x.dtype)) * g).sum(1, dtype=torch.float32)
     total["effect"] += (effect if per_channel else effect.sum(1)).square().sum()

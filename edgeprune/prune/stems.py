@@ -1,7 +1,7 @@
 """A cheaper stem: three thin layers, fitted to give what the layers that work on the largest maps gave.
 
 Those layers hold few weights and lose few channels, so they end as much of a pruned network's time. The new stem
-keeps the leading components of each patch of the picture, and mixes neighbouring patches twice. Wider patches then
+keeps the leading components of each patch of the image, and mixes neighbouring patches twice. Wider patches then
 lower the working resolution, with no resize to pay for.
 """
 
@@ -26,16 +26,16 @@ from edgeprune.network.core import (
     tensor_of,
 )
 from edgeprune.network.layers import is_layer, layer_name, layers_of
-from edgeprune.prune.resolution import resized, working_picture
-from edgeprune.recover.hardware import autocast, placed_to_run
-from edgeprune.recover.optimizer import Soap
+from edgeprune.prune.resolution import resized, working_image
+from edgeprune.training.hardware import autocast, placed_to_run
+from edgeprune.training.optimizer import Soap
 
 STEM = "fitted_stem"  # What the new layers' names start with.
 MIN_STRIDE, MAX_COLOURS = 4, 4
-MAX_WEIGHT_SHARE = 0.05  # A part that holds more of the weights does more than three thin layers can.
+MAX_WEIGHT_FRACTION = 0.05  # A part that holds more of the weights does more than three thin layers can.
 COMPONENTS, WIDTH = 16, 64
 STEPS, RATE = 1000, 0.1
-STEP_CELLS, HELD_CELLS = 2048, 1 << 18  # Cells of the grid: in one step, and in all the pictures held.
+STEP_CELLS, HELD_CELLS = 2048, 1 << 18  # Cells of the grid: in one step, and in all the images held.
 
 
 Stem = nn.Sequential
@@ -50,26 +50,26 @@ class Site(NamedTuple):
     stride: int  # From the working size to that value's grid.
 
     def working_size(self, size: Sequence[int], patch: int) -> tuple[int, ...]:
-        """Of the rest of the network, behind a stem that reads such patches of a picture of that size."""
+        """Of the rest of the network, behind a stem that reads such patches of an image of that size."""
         return tuple(side // patch * self.stride for side in size)
 
 
 def site_of(net: Network) -> Site | None:
-    """Up to the thinnest tensor that the whole picture passes through, on the first grid that is coarse enough."""
-    picture = shape_of(working_picture(net))
-    if len(inputs_of(net)) > 1 or len(picture) != 4 or picture[1] > MAX_COLOURS or patch_of(net):
+    """Up to the thinnest tensor that the whole image passes through, on the first grid that is coarse enough."""
+    image = shape_of(working_image(net))
+    if len(inputs_of(net)) > 1 or len(image) != 4 or image[1] > MAX_COLOURS or patch_of(net):
         return None
     maps = [node for node in _narrows(net) if len(shape_of(node)) == 4]
-    grids = (shape_of(node)[2:] for node in maps if round(picture[2] / shape_of(node)[2]) >= MIN_STRIDE)
+    grids = (shape_of(node)[2:] for node in maps if round(image[2] / shape_of(node)[2]) >= MIN_STRIDE)
     if min(grid := next(grids, (1,))) == 1:
         return None
     end = min((node for node in maps if shape_of(node)[2:] == grid), key=lambda node: shape_of(node)[1])
-    inside, stride = [node for node in net.graph.nodes if not node > end], round(picture[2] / grid[0])
+    inside, stride = [node for node in net.graph.nodes if not node > end], round(image[2] / grid[0])
     layers = list(filter(is_layer, inside))
     if (
-        picture[2:] != tuple(side * stride for side in grid)
+        image[2:] != tuple(side * stride for side in grid)
         or all(args_of(layer)[3:4] == ([stride] * 2,) for layer in layers)  # It reads patches already.
-        or _weights(layers) > MAX_WEIGHT_SHARE * _weights(layers_of(net))
+        or _weights(layers) > MAX_WEIGHT_FRACTION * _weights(layers_of(net))
     ):
         return None
     return Site(end.name, frozenset(node.name for node in inside), tuple(map(layer_name, layers)), stride)
@@ -82,23 +82,23 @@ def patch_of(net: Network) -> int | None:
 
 def fitted_stem(net: Network, site: Site, batches: Iterable[Sequence[Tensor]]) -> Stem:
     front = clone(net)
-    front.graph.output_node().args = ((working_picture(front), _node(front, site.end)),)
+    front.graph.output_node().args = ((working_image(front), _node(front, site.end)),)
     front, pairs, cells = placed_to_run(annotate(front)), [], math.prod(shape_of(_node(net, site.end))[2:])
     for inputs in batches:
         with torch.no_grad(), autocast():
             pairs.append(front(*inputs))
         if len(pairs) * len(inputs[0]) * cells >= HELD_CELLS:
             break
-    pictures, values = map(torch.cat, zip(*pairs, strict=True))
-    patches = _leading_components(pictures.float(), site.stride)
-    mixing = _regressed(patches(pictures.float()), values, math.ceil(STEP_CELLS / cells))
+    images, values = map(torch.cat, zip(*pairs, strict=True))
+    patches = _leading_components(images.float(), site.stride)
+    mixing = _regressed(patches(images.float()), values, math.ceil(STEP_CELLS / cells))
     return Stem(patches, *mixing).cpu()
 
 
 def grafted(net: Network, site: Site, stem: Stem, channels: Tensor | slice = slice(None)) -> Network:
     """`net` has kept these `channels` of what the stem gives."""
     net, aten = clone(net), torch.ops.aten
-    end, value = _node(net, site.end), working_picture(net)
+    end, value = _node(net, site.end), working_image(net)
     after = end.next
     for index, layer in enumerate(stem):
         call, args = aten.relu.default, tuple[Any, ...]()
@@ -137,7 +137,7 @@ def _weights(layers: Iterable[fx.Node]) -> int:
 
 
 def _narrows(net: Network) -> Iterator[fx.Node]:
-    """The tensors that are all that the rest of the network reads of the picture."""
+    """The tensors that are all that the rest of the network reads of the image."""
     live = set(inputs_of(net))
     for node in net.graph.nodes:
         if live.intersection(node.all_input_nodes) and op_name(node) != "sym_size":
@@ -147,14 +147,12 @@ def _narrows(net: Network) -> Iterator[fx.Node]:
 
 
 @torch.no_grad()
-def _leading_components(pictures: Tensor, patch: int) -> nn.Conv2d:
+def _leading_components(images: Tensor, patch: int) -> nn.Conv2d:
     """Whitened, as training and INT8 both like them."""
-    rows = F.pixel_unshuffle(pictures, patch).movedim(1, -1).flatten(0, 2)
+    rows = F.pixel_unshuffle(images, patch).movedim(1, -1).flatten(0, 2)
     variances, axes = (part[..., -COMPONENTS:] for part in torch.linalg.eigh(torch.cov(rows.T)))
     weight = (axes * (variances + 0.1 * variances[0].abs() + 1e-5 * variances[-1] + 1e-20).rsqrt()).T
-    layer = nn.Conv2d(pictures.shape[1], COMPONENTS, patch, patch, device=pictures.device).requires_grad_(
-        False
-    )
+    layer = nn.Conv2d(images.shape[1], COMPONENTS, patch, patch, device=images.device).requires_grad_(False)
     layer.load_state_dict({"weight": weight.reshape(layer.weight.shape), "bias": -weight @ rows.mean(0)})
     return layer
 

@@ -1,8 +1,6 @@
 """Watching a model's inner tensors, one sample at a time, so that memory does not grow with the data."""
 
 import copy
-import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
+from edgeprune.clock import Deadline
 from edgeprune.errors import InputError
 from edgeprune.graph import Arrays, Runner
 from edgeprune.quantize.ranges import Histogram, Range, choose
@@ -27,7 +26,7 @@ class Statistics:
     channel_means: dict[str, np.ndarray] = field(default_factory=dict)
 
     def range(self, name: str, method: str, target: Target) -> Range:
-        return choose(self.histograms[name], method, symmetric=target.runtime != "onnxruntime")
+        return choose(self.histograms[name], method, symmetric=target.backend.symmetric)
 
     def ranges(self, method: str, target: Target) -> dict[str, Range]:
         return {name: self.range(name, method, target) for name in self.histograms}
@@ -45,7 +44,10 @@ def pieces(batches: Iterable[Arrays], length: int) -> Iterator[Arrays]:
 
 
 def watch(
-    model: onnx.ModelProto, names: Collection[str], batches: Iterable[Arrays], deadline: float = math.inf
+    model: onnx.ModelProto,
+    names: Collection[str],
+    batches: Iterable[Arrays],
+    deadline: Deadline | None = None,
 ) -> Iterator[dict[str, np.ndarray]]:
     """The named float tensors, for each of the smallest batches that the model takes."""
     probe = copy.deepcopy(model)
@@ -56,7 +58,7 @@ def watch(
     runner = Runner(probe)
     step = runner.batch_size or 1
     for index, piece in enumerate(pieces(batches, step)):
-        if index * step >= _FEWEST_SAMPLES and time.monotonic() > deadline:
+        if index * step >= _FEWEST_SAMPLES and deadline and deadline.passed():
             return
         yield dict(zip(names, runner(piece), strict=True))
 
@@ -66,7 +68,7 @@ def collect(
     limits: Mapping[str, tuple[np.ndarray | float, float] | None],
     channel_axes: Mapping[str, int],
     batches: Iterable[Arrays],
-    deadline: float = math.inf,
+    deadline: Deadline | None = None,
 ) -> Statistics:
     """Histograms of the tensors in `limits`, each first held within its own, and means of the others."""
     statistics, rng = Statistics(), np.random.default_rng(0)

@@ -1,18 +1,18 @@
 """Choosing a precision, and writing it into the model."""
 
-import math
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import onnx
 
+from edgeprune.clock import Deadline
 from edgeprune.graph import check_target, fit_target, layers
 from edgeprune.graph.edit import unpack
 from edgeprune.names import matches
-from edgeprune.quantize import forms
+from edgeprune.onnx_file import StoredOnnx
+from edgeprune.quantize import passes
 from edgeprune.quantize.calibration import Batches
-from edgeprune.quantize.sensitivity import Judge
+from edgeprune.quantize.sensitivity import FloatReference
 from edgeprune.quantize.tuning import Train, Tuner
 from edgeprune.target import Target, check_precision
 
@@ -21,13 +21,18 @@ TOLERANCE = 0.15
 
 @dataclass(frozen=True)
 class Compressed:
-    model: onnx.ModelProto
+    model: StoredOnnx
     precision: str
     layers: dict[str, str]  # each layer's precision
-    int8_share: float  # of the multiply-accumulates
+    int8_fraction: float  # of the multiply-accumulates
     error: float  # the outputs' change, over their spread between samples; simulated for TensorRT
     notes: list[str]
     hard: bool = False  # whether calibration alone missed the tolerance
+
+
+def tolerance_for(allowed_drop: float | None) -> float:
+    """TOLERANCE suits a drop of one point. A tighter goal lowers it, down to 0.3 of that for none."""
+    return TOLERANCE * min(0.3 + 0.7 * (1 if allowed_drop is None else allowed_drop), 1)
 
 
 def compress(
@@ -38,48 +43,48 @@ def compress(
     precision: str = "auto",
     keep_float: Collection[str] = (),
     time_models: Callable[[list[onnx.ModelProto]], list[float]] | None = None,
-    seconds: float | None = None,
+    deadline: Deadline | None = None,
     tolerance: float = TOLERANCE,
     train: Train | None = None,
 ) -> Compressed:
     """The model at `precision`; for "auto", at the fastest whose error is within `tolerance`.
 
     `batches` gives the calibration inputs afresh at each call. `time_models` gives latencies on the target;
-    without it INT8 is taken to be the faster. Once `seconds` have passed no further improvement is tried.
+    without it INT8 is taken to be the faster. Once `deadline` has passed no further improvement is tried.
     `train` is called if calibration alone misses the tolerance.
     """
-    started, seconds = time.monotonic(), math.inf if seconds is None else seconds
+    deadline = deadline or Deadline()
     check_precision(target, precision)
-    forms.check_float(model)
+    passes.check_float(model)
     model = fit_target(model, target)
-    judge = Judge(model, batches, started + seconds / 8)
+    reference = FloatReference(model, batches, deadline.part(1 / 8))
     pinned = frozenset(
-        name for name in forms.layer_names(model) if any(matches(name, glob) for glob in keep_float)
+        name for name in passes.layer_names(model) if any(matches(name, glob) for glob in keep_float)
     )
-    floating = forms.float_precision(target)
+    floating = passes.float_precision(target)
     if precision not in ("auto", "int8") or "int8" not in target.precisions:
-        return _in_float(model, target, floating if precision == "auto" else precision, judge, pinned)
-    attempt = Tuner(target, batches, judge, tolerance, started + seconds, train).run(model, pinned)
-    finished = forms.finish(attempt.model, target, "int8", judge.samples)
-    int8 = _described(model, finished, "int8", target, attempt.error)
-    if attempt.trained:
+        return _in_float(model, target, floating if precision == "auto" else precision, reference, pinned)
+    calibrated = Tuner(target, batches, reference, tolerance, deadline, train).run(model, pinned)
+    finished = passes.finish(calibrated.model, target, "int8", reference.samples)
+    int8 = _described(model, finished, "int8", target, calibrated.error)
+    if calibrated.trained:
         int8.notes.append(
             "Calibration alone changed the outputs too much, so the model was trained with its rounding."
         )
-    if freed := sorted(attempt.in_float - pinned):
+    if freed := sorted(calibrated.in_float - pinned):
         int8.notes.append(f"For accuracy these layers stay in {floating.upper()}: {', '.join(freed)}.")
     objection = None
-    if not int8.int8_share:
+    if not int8.int8_fraction:
         objection = "no layer is left that INT8 would speed up"
     elif int8.error > tolerance:
         objection = f"INT8 changes the outputs by {int8.error:.1%}, over the {tolerance:.0%} allowed"
     int8 = replace(int8, hard=bool(freed) or int8.error > tolerance)
-    if precision == "int8" and int8.int8_share:
+    if precision == "int8" and int8.int8_fraction:
         int8.notes.extend([f"Check the accuracy: {objection}."] if objection else [])
         return int8
     if not objection and not time_models:
         return int8
-    rival = _in_float(model, target, floating, judge, ())
+    rival = _in_float(model, target, floating, reference, pinned)
     if not objection and time_models:
         int8_ms, rival_ms = time_models([int8.model, rival.model])
         if int8_ms < rival_ms:
@@ -89,10 +94,10 @@ def compress(
 
 
 def _in_float(
-    model: onnx.ModelProto, target: Target, precision: str, judge: Judge, pinned: Collection[str]
+    model: onnx.ModelProto, target: Target, precision: str, reference: FloatReference, pinned: Collection[str]
 ) -> Compressed:
-    finished = forms.finish(model, target, precision, judge.samples, pinned)
-    error = judge.error(finished) if precision == "fp16" and target.strongly_typed else 0.0
+    finished = passes.finish(model, target, precision, reference.samples, pinned)
+    error = reference.error(finished) if precision == "fp16" and target.strongly_typed else 0.0
     return _described(model, finished, precision, target, error)
 
 
@@ -102,8 +107,8 @@ def _described(
     check_target(finished, target)
     quantized = {node.output[0] for node in finished.graph.node if node.op_type == "DequantizeLinear"}
     in_int8 = {node.name for node in finished.graph.node if node.input[1:2] and node.input[1] in quantized}
-    floating = "fp32" if precision == "fp32" else forms.float_precision(target)
-    graph, in_fp32 = unpack(original).graph, forms.fp32_nodes(finished)
+    floating = "fp32" if precision == "fp32" else passes.float_precision(target)
+    graph, in_fp32 = unpack(original).graph, passes.fp32_nodes(finished)
     precisions = {
         str(layer.name): "int8" if layer.name in in_int8 else "fp32" if layer.name in in_fp32 else floating
         for layer in filter(layers.is_layer, graph)

@@ -78,7 +78,7 @@ def equalize(
     for region in regions:
         factors = _factors(region, [peaks[name] for name in region.watched()])
         reach = max((_GATE_REACH.get(reader.op_type, 0) for reader, _ in region.exits), default=0)
-        if reach and target.runtime == "onnxruntime":
+        if reach and target.backend.integer_regions:
             # Here the gate's input has 8 bits too, and its negative side grows with the factor.
             depth = (-lows[region.start]).clip(1e-6, reach)
             factors = np.minimum(factors, np.maximum(1, peaks[region.watched()[0]].max() / 2 / depth))
@@ -133,10 +133,10 @@ def _passes(node: ir.Node, region: _Region) -> bool:
 
 
 def _factors(region: _Region, peaks: list[np.ndarray]) -> np.ndarray:
-    shares = np.max([peak / (peak.max() or 1) for peak in peaks], axis=0)
+    fractions = np.max([peak / (peak.max() or 1) for peak in peaks], axis=0)
     # A depthwise layer has a weight scale for each of these channels. Any other must share the burden.
     power = 1.0 if all(map(layers.is_depthwise, region.sinks)) else 0.5
-    return (np.maximum(shares, 1e-12) ** -power).clip(1, _LARGEST_FACTOR).astype(np.float32)
+    return (np.maximum(fractions, 1e-12) ** -power).clip(1, _LARGEST_FACTOR).astype(np.float32)
 
 
 def _rescale(region: _Region, factors: np.ndarray) -> None:

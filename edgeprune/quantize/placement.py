@@ -40,7 +40,7 @@ def moves(node: ir.Node) -> bool:
 
 def candidates(graph: ir.Graph, target: Target) -> list[ir.Node]:
     """The layers that INT8 can make faster on this target."""
-    gains = _gains_on_cpu if target.runtime == "onnxruntime" else _gains_on_tensorrt
+    gains = _gains_on_gpu if target.backend.on_gpu else _gains_on_cpu
     return [
         node
         for node in graph
@@ -52,7 +52,7 @@ def place(graph: ir.Graph, target: Target, in_float: Collection[str] = ()) -> Pl
     placement = Placement([node for node in candidates(graph, target) if node.name not in in_float])
     for layer in placement.layers:
         placement.quantize(operand(layer, 0), layer)
-    (_extend_for_cpu if target.runtime == "onnxruntime" else _extend_for_tensorrt)(graph, placement)
+    (_grow_integer_regions if target.backend.integer_regions else _quantize_fused_inputs)(graph, placement)
     return placement
 
 
@@ -73,13 +73,13 @@ def _gains_on_cpu(layer: ir.Node) -> bool:
 
 
 def _only_gathers(layer: ir.Node) -> bool:
-    """Whether it reads the picture so cheaply that converting and transposing the picture would take longer."""
+    """Whether it reads the image so cheaply that converting and transposing the image would take longer."""
     weight, strides = dims(operand(layer, 1)), list(attribute(layer, "strides", ()))
     patches = layer.op_type == "Conv" and weight[2:] == strides and math.prod(strides) >= weight[0]
     return patches and weight[0] <= _FLOAT_PATCH_OUTPUTS and operand(layer, 0).is_graph_input()
 
 
-def _gains_on_tensorrt(layer: ir.Node) -> bool:
+def _gains_on_gpu(layer: ir.Node) -> bool:
     stored, result = dims(operand(layer, 1)), dims(layer.outputs[0])
     outputs, inputs = stored[output_axis(layer)], stored[1 - output_axis(layer)]
     if layer.op_type in ("Gemm", "MatMul"):
@@ -91,7 +91,7 @@ def _gains_on_tensorrt(layer: ir.Node) -> bool:
     return any(size != 1 for size in result[2:]) and (min(inputs, outputs) >= 16 or outputs % 8 == 0)
 
 
-def _extend_for_cpu(graph: ir.Graph, placement: Placement) -> None:
+def _grow_integer_regions(graph: ir.Graph, placement: Placement) -> None:
     """Grow integer regions from the convolutions, which ONNX Runtime fuses only with 8 bits on both sides."""
     chosen = set(placement.layers)
     # What reaches no layer through integer kernels is the tail, where values of different units meet.
@@ -132,7 +132,7 @@ def _has_integer_kernel(node: ir.Node) -> bool:
     return moves(node) or is_scaling(node)
 
 
-def _extend_for_tensorrt(graph: ir.Graph, placement: Placement) -> None:
+def _quantize_fused_inputs(graph: ir.Graph, placement: Placement) -> None:
     """A layer's output stays bare: TensorRT fuses it with what follows, up to the next Q."""
     convolved = {layer.outputs[0] for layer in placement.layers if layer.op_type == "Conv"}
     for node in graph:

@@ -53,7 +53,7 @@ def _join_bias(product: ir.Node) -> None:
 
 
 def _shrink_by_products(resize: ir.Node) -> None:
-    """A bilinear reduction from p pixels to q repeats one small matrix, down the picture and across it."""
+    """A bilinear reduction from p pixels to q repeats one small matrix, down the image and across it."""
     before, after = dims(operand(resize, 0)), dims(resize.outputs[0])
     centred = attribute(resize, "coordinate_transformation_mode", "half_pixel").endswith("half_pixel")
     if attribute(resize, "mode") != "linear" or not centred or len(after) != 4 or before[:2] != after[:2]:

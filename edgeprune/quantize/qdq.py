@@ -8,7 +8,7 @@ import onnx_ir as ir
 from edgeprune.graph import layers
 from edgeprune.graph.edit import add, constant, follow, operand, redirect, replace, set_input
 from edgeprune.quantize.calibration import by_channel
-from edgeprune.quantize.grids import Grid, assign, storable
+from edgeprune.quantize.parameters import QuantParams, assign, storable
 from edgeprune.quantize.placement import CLIPS, Placement
 from edgeprune.quantize.ranges import Range
 from edgeprune.target import Target
@@ -24,43 +24,34 @@ def write(
     channel_means: Mapping[str, np.ndarray],
     target: Target,
 ) -> None:
-    grids = assign(graph, placement, ranges, target)
+    params_of = assign(graph, placement, ranges, target)
     for layer in placement.layers:
         source = operand(layer, 0)
-        _quantize_layer(layer, grids[source].scale, channel_means.get(str(source.name)), target)
+        _quantize_layer(layer, params_of[source].scale, channel_means.get(str(source.name)), target)
     for node in placement.integer:
         if node.op_type in ("Add", "Mul"):
             _quantize_scalar(node)
-    idle = [node for node in placement.integer if node.op_type in CLIPS and _is_implied(node, grids)]
+    idle = [node for node in placement.integer if node.op_type in CLIPS and _is_implied(node, params_of)]
     skipped = {operand(node, 0) for node in idle}
     for value, readers in placement.readers.items():
         if value not in skipped:
-            _quantize_tensor(value, readers, grids[value], value.producer() in placement.integer)
+            _quantize_tensor(value, readers, params_of[value], value.producer() in placement.integer)
     for node in idle:
         replace(node, operand(node, 0))
 
 
-def weight_levels(layer: ir.Node, target: Target) -> int:
-    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits: 2 * 255 * 64 is the most that fits."""
-    return (
-        64
-        if target.runtime == "onnxruntime" and target.reduce_range and not layers.is_depthwise(layer)
-        else 127
-    )
-
-
-def _is_implied(clip: ir.Node, grids: Mapping[ir.Value, Grid]) -> bool:
+def _is_implied(clip: ir.Node, params_of: Mapping[ir.Value, QuantParams]) -> bool:
     """Whether quantizing the output clips at least as tightly as the node does."""
     low, high = (0, None) if clip.op_type == "Relu" else (constant(clip, 1), constant(clip, 2))
-    grid = grids[clip.outputs[0]]
-    (first, last), slack = grid.ends(), grid.scale / 2
+    params = params_of[clip.outputs[0]]
+    (first, last), slack = params.ends(), params.scale / 2
     return bool((low is None or first >= low - slack) and (high is None or last <= high + slack))
 
 
-def _quantize_tensor(value: ir.Value, readers: list[ir.Node], grid: Grid, integer: bool) -> None:
+def _quantize_tensor(value: ir.Value, readers: list[ir.Node], params: QuantParams, integer: bool) -> None:
     near = value.producer() or readers[0]
-    steps = add(near, "QuantizeLinear", value, *grid)
-    restored = add(near, "DequantizeLinear", steps, *grid)
+    steps = add(near, "QuantizeLinear", value, *params)
+    restored = add(near, "DequantizeLinear", steps, *params)
     if integer:
         follow(value, steps, restored)
     for reader in readers:
@@ -79,10 +70,10 @@ def _quantize_layer(
     layer: ir.Node, input_scale: np.ndarray, input_mean: np.ndarray | None, target: Target
 ) -> None:
     values, axis = layers.weight(layer), layers.output_axis(layer)
-    on_cpu, biased = target.runtime == "onnxruntime", layers.has_plain_bias(layer)
+    integer_bias, biased = target.backend.integer_regions, layers.has_plain_bias(layer)
     rows = by_channel(values, axis)
-    scales = np.maximum(rows.max(1), -rows.min(1)) / weight_levels(layer, target)
-    if biased and on_cpu:
+    scales = np.maximum(rows.max(1), -rows.min(1)) / target.weight_levels(layers.is_depthwise(layer))
+    if biased and integer_bias:
         scales = np.maximum(scales, np.abs(layers.bias(layer)) / (input_scale * _LARGEST_BIAS))
     scales = storable(scales, target)
     steps = layers.along(scales, axis, values.ndim)
@@ -94,7 +85,7 @@ def _quantize_layer(
             # Rounding the weights shifts each output's mean by this much.
             drift = (rounded * steps - values) * layers.input_factors(layer, input_mean)
             bias = bias - by_channel(drift, axis).sum(1, dtype=np.float32)
-        set_input(layer, 2, _integer_bias(layer, bias, scales * input_scale) if on_cpu else bias)
+        set_input(layer, 2, _integer_bias(layer, bias, scales * input_scale) if integer_bias else bias)
     zeros = np.zeros(len(scales), np.int8)
     if target.release is not None and target.release < (10, 0):  # takes no INT8 constants
         stored = add(layer, "QuantizeLinear", layer.inputs[1], scales, zeros, axis=axis)

@@ -32,7 +32,7 @@ class Histogram:
         return None
 
     def points(self) -> tuple[np.ndarray, np.ndarray]:
-        """The centres of the filled bins in rising order, and their shares. Zero is exact, so is left out."""
+        """The centres of the filled bins in rising order, and their masses. Zero is exact, so is left out."""
         bins = np.flatnonzero(self.counts).astype(np.uint32)
         bins = bins[bins % (_BINS // 2) != 0]
         centres = ((bins << _SHIFT) | (1 << (_SHIFT - 1))).view(np.float32).astype(np.float64)
@@ -44,7 +44,7 @@ class Histogram:
 
 def choose(histogram: Histogram, method: str, symmetric: bool) -> Range:
     """The range to quantize over. It always holds zero."""
-    values, shares = histogram.points()
+    values, masses = histogram.points()
     if not len(values) or method == "minmax":
         return histogram.low, histogram.high
     fractions = np.geomspace(1, 1 / 64, 48)
@@ -54,34 +54,34 @@ def choose(histogram: Histogram, method: str, symmetric: bool) -> Range:
     else:
         sides = np.meshgrid(np.unique(histogram.low * fractions[::2]), np.unique(histogram.high * fractions))
         lows, highs = (side.ravel() for side in sides)
-    best = np.argmin(_COSTS[method](values, shares, lows, highs))
+    best = np.argmin(_COSTS[method](values, masses, lows, highs))
     return float(lows[best]), float(highs[best])
 
 
 def _beyond(
-    values: np.ndarray, shares: np.ndarray, lows: np.ndarray, highs: np.ndarray, power: int
+    values: np.ndarray, masses: np.ndarray, lows: np.ndarray, highs: np.ndarray, power: int
 ) -> np.ndarray:
     """For each range, the mean of (distance outside it) ** power."""
     total = np.zeros(len(lows))
     for limits, sign in ((lows, -1), (highs, 1)):
         distinct, index = np.unique(limits, return_inverse=True)
         distance = sign * (values - distinct[:, None])
-        total += (np.where(distance > 0, distance**power, 0) @ shares)[index]
+        total += (np.where(distance > 0, distance**power, 0) @ masses)[index]
     return total
 
 
-def _squared_error(values: np.ndarray, shares: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-    return ((highs - lows) / 255) ** 2 / 12 + _beyond(values, shares, lows, highs, 2)
+def _squared_error(values: np.ndarray, masses: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    return ((highs - lows) / 255) ** 2 / 12 + _beyond(values, masses, lows, highs, 2)
 
 
-def _percentile(values: np.ndarray, shares: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
-    return np.where(_beyond(values, shares, lows, highs, 0) <= 1e-4, highs - lows, np.inf)
+def _percentile(values: np.ndarray, masses: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    return np.where(_beyond(values, masses, lows, highs, 0) <= 1e-4, highs - lows, np.inf)
 
 
-def _entropy(values: np.ndarray, shares: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+def _entropy(values: np.ndarray, masses: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
     """The KL divergence from the clipped values to what the 8-bit cells, each spread evenly, make of those within."""
     edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
-    below = np.concatenate([[0], shares.cumsum()])
+    below = np.concatenate([[0], masses.cumsum()])
     costs = []
     for low, high in zip(lows, highs, strict=True):
         reached = np.interp(np.linspace(low, high, 256 * _PARTS + 1), edges, below)

@@ -1,6 +1,5 @@
 """How much the outputs suffer: from a whole quantized model, and from each tensor's rounding alone."""
 
-import time
 from collections.abc import Hashable, Mapping
 from typing import TypeVar
 
@@ -8,22 +7,23 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from edgeprune.clock import Deadline
 from edgeprune.graph import Arrays, Runner
 from edgeprune.graph.edit import add, dims, pack, redirect, unpack
 from edgeprune.graph.parity import relative_error
 from edgeprune.quantize.calibration import Batches, pieces, watch
-from edgeprune.quantize.grids import Grid
+from edgeprune.quantize.parameters import QuantParams
 
 Key = TypeVar("Key", bound=Hashable)
 
-JUDGED_SAMPLES, _FEWEST_SAMPLES = 64, 8
+REFERENCE_SAMPLES, _FEWEST_SAMPLES = 64, 8
 _LARGEST_BYTES = 128 << 20
 
 
-class Judge:
+class FloatReference:
     """The float model's answers on the first few samples, against which other forms are scored."""
 
-    def __init__(self, model: onnx.ModelProto, batches: Batches, deadline: float):
+    def __init__(self, model: onnx.ModelProto, batches: Batches, deadline: Deadline):
         runner, held = Runner(model), 0
         step = runner.batch_size or 1
         self.samples: list[Arrays] = []
@@ -32,8 +32,8 @@ class Judge:
             self.samples.append([array.copy() for array in sample])
             self._answers.append(runner(sample))
             held += sum(array.nbytes for array in (*sample, *self._answers[-1]))
-            count, spent = len(self.samples) * step, held > _LARGEST_BYTES or time.monotonic() > deadline
-            if count >= JUDGED_SAMPLES or (spent and count >= _FEWEST_SAMPLES):
+            count, spent = len(self.samples) * step, held > _LARGEST_BYTES or deadline.passed()
+            if count >= REFERENCE_SAMPLES or (spent and count >= _FEWEST_SAMPLES):
                 break
         # What an output has in common for all samples carries no information, so does not count as signal.
         self._offsets = [_offset(output) for output in _joined(self._answers)]
@@ -43,9 +43,13 @@ class Judge:
         return self._score([runner(sample) for sample in self.samples])
 
     def damage(
-        self, prepared: onnx.ModelProto, trials: Mapping[Key, tuple[str, Grid]], samples: int, deadline: float
+        self,
+        prepared: onnx.ModelProto,
+        trials: Mapping[Key, tuple[str, QuantParams]],
+        samples: int,
+        deadline: Deadline,
     ) -> dict[Key, float]:
-        """For each trial, the error with only that tensor rounded to that grid. Empty if time is up."""
+        """For each trial, the error with only that tensor rounded to that params. Empty if time is up."""
         ranks, injected = _with_noise_inputs(prepared, {name for name, _ in trials.values()})
         runner = Runner(injected)
         silence = {name: np.zeros([1] * rank, np.float32) for name, rank in ranks.items()}
@@ -55,13 +59,13 @@ class Judge:
             self.samples[:samples], watch(prepared, ranks, self.samples), strict=False
         ):
             for key, outputs in results.items():
-                if time.monotonic() > deadline:
+                if deadline.passed():
                     break
-                name, grid = trials[key]
-                noise = {**silence, name: grid.round(tensors[name]) - tensors[name]}
+                name, params = trials[key]
+                noise = {**silence, name: params.round(tensors[name]) - tensors[name]}
                 outputs.append(runner.run([*map(runner.fill, sample), *noise.values()]))
                 held += sum(array.nbytes for array in outputs[-1])
-            if time.monotonic() > deadline or held > _LARGEST_BYTES:
+            if deadline.passed() or held > _LARGEST_BYTES:
                 break
         done = min(map(len, results.values()), default=0)
         return {key: self._score(outputs[:done]) for key, outputs in results.items() if done}

@@ -23,6 +23,7 @@ def build_page(report: Report, previews: Sequence[Sequence[Preview]] = ()) -> st
         stages=_stages(report),
         frontier=_frontier(report.trials) if len(report.trials) > 1 else None,
         frozen=frozen,
+        classes=sorted(report.classes, key=lambda one: one.final - one.baseline),
         previews=previews,
     )
 
@@ -46,14 +47,14 @@ def _frontier(trials: list[Trial]) -> Plot:
     points = [
         Point(
             Estimate(value=(timed and trial.latency_ms) or trial.macs / 1e6),
-            Estimate(value=-trial.drop),
+            Estimate(value=trial.drop, low=trial.drop_low, high=trial.drop_high),
             str(number),
         )
         for number, trial in enumerate(trials, 1)
     ]
-    series = {"rounds, in order": points}
+    series = {"candidates, in order": points}
     if chosen := [
         point._replace(label="") for point, trial in zip(points, trials, strict=True) if trial.chosen
     ]:
         series["chosen"] = chosen
-    return Plot(summary.cost_title(timed), "Points against the dense model", series)
+    return Plot(summary.cost_title(timed), "Drop on val, in points", series)

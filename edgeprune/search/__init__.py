@@ -1,1 +1,1 @@
-"""Pruning and recovery in rounds, towards a ratio, a latency or an accuracy. Only training data is used."""
+"""Pruning and fine-tuning in rounds, towards a ratio, a latency or an accuracy."""

@@ -56,7 +56,7 @@ def load_study(kind: str, keys: Keys, options: dict[str, Any]) -> tuple[Design, 
     if kind not in KINDS:
         raise InputError(f"There is no study '{kind}'.{suggestion(kind, KINDS)} They are {', '.join(KINDS)}.")
     options = {key: value for key, value in options.items() if value is not None}
-    for key in (*BUILD_GOALS, "resize", "previews", "distributed", *KINDS[kind].refuses):
+    for key in (*BUILD_GOALS, "resize", "previews", "distributed", "plan", *KINDS[kind].refuses):
         if key in options:
             raise InputError(f"The {kind} study does not take --{key.replace('_', '-')}. Leave it out.")
     own = {key: options.pop(key) for key in Design.model_fields if key in options}
@@ -64,7 +64,7 @@ def load_study(kind: str, keys: Keys, options: dict[str, Any]) -> tuple[Design, 
     if design.ratio and design.sparsity:
         raise InputError("A study varies --ratio or --sparsity. Give only one.")
     if not 0 < design.levels[0] <= design.levels[-1] < 1:
-        raise InputError(f"Give --{design.varies} shares above 0 and below 1, such as 0.25,0.5.")
+        raise InputError(f"Give --{design.varies} fractions above 0 and below 1, such as 0.25,0.5.")
     # With importance "bn" the recipe accepts bn_sparsity_epochs, which that arm of the criteria then uses.
     fixed = {"ratio": 0, "sparsity": 0} | ({"importance": "bn"} if kind == "criteria" else {})
     recipe = load_recipe(keys, {"out": Path(f"edgeprune-study-{kind}")} | options | fixed)

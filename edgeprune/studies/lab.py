@@ -1,8 +1,6 @@
 """Makes, scores and measures the models of a study, with the build's own stages."""
 
-import hashlib
 import math
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,21 +11,19 @@ import numpy as np
 import onnx
 
 from edgeprune import graph, harness, progress, tasks
-from edgeprune.cache import Shelf
+from edgeprune.cache import Cache
+from edgeprune.clock import Stopwatch
 from edgeprune.data import Dataset
+from edgeprune.deploy.deployer import Deployer
+from edgeprune.deploy.evaluator import Evaluator
 from edgeprune.device import Device
 from edgeprune.errors import InputError
 from edgeprune.network import Network
-from edgeprune.pipeline.assessor import Assessor
-from edgeprune.pipeline.clock import Clock
-from edgeprune.pipeline.deployer import Deployer
-from edgeprune.pipeline.pruning import starting_point
-from edgeprune.prune.survey import Student, Survey
+from edgeprune.prune.analysis import Student
 from edgeprune.recipe import Recipe
-from edgeprune.search.coach import Coach
+from edgeprune.search.pruner import Pruner, starting_point
 from edgeprune.search.ratio import prune_to_ratio
-from edgeprune.search.rounds import Rounds
-from edgeprune.search.schedule import Schedule
+from edgeprune.search.rounds import Budget, Rounds
 from edgeprune.studies.design import Design
 from edgeprune.studies.pairing import mean_of
 from edgeprune.studies.results import Arm
@@ -39,7 +35,7 @@ Key = tuple[str, float]  # An arm's name and level.
 
 class Pruning(NamedTuple):
     net: Network
-    cut: Student | None  # The same channels removed and nothing done about it. None for sparsity.
+    unrepaired: Student | None  # The same channels removed and nothing done about it. None for sparsity.
 
 
 class _FirstModel(NamedTuple):
@@ -47,15 +43,6 @@ class _FirstModel(NamedTuple):
     precision: str
     macs: int
     parameters: int
-
-
-class _WatchedCoach(Coach):
-    first: Survey | None = None
-
-    def survey(self, student: Student) -> Survey:
-        survey = super().survey(student)
-        self.first = self.first or survey
-        return survey
 
 
 class Lab:
@@ -67,23 +54,23 @@ class Lab:
         dataset: Dataset,
         device: Device,
         scratch: Path,
-        clock: Clock,
+        stopwatch: Stopwatch,
     ) -> None:
         self.design, self.dense, self.dataset = design, dense, dataset
-        self.device, self.clock, self._scratch = device, clock, scratch
+        self.device, self.stopwatch, self._scratch = device, stopwatch, scratch
         self.levels, self.notes = design.levels, list[str]()
         self.scores: dict[Key, list[tasks.Score]] = defaultdict(list)  # By seed.
         self._models: dict[Key, _FirstModel] = {}
-        self._known: dict[Path, tasks.Score] = {}
         self.begin(recipe)
         self.plain = self.export(starting_point(recipe, dense))
-        self.assessor = Assessor(device, dataset, self.plain, recipe.batch_size)
-        if design.samples:
-            self.assessor.val = dataset.val.sample(design.samples, 0)
+        self.evaluator = Evaluator(self.deployer, self.plain)
 
     def begin(self, recipe: Recipe) -> None:
         """Start on a seed, which picks the samples for calibration, ranking and repair, and the training order."""
-        self.recipe, self.deployer = recipe, Deployer(self.device, self.dataset, recipe, self._scratch)
+        self.recipe = recipe
+        self.deployer = Deployer(
+            self.device, self.dataset, recipe, self._scratch, self.stopwatch, Cache(None)
+        )
 
     @contextmanager
     def attempting(self, level: float) -> Iterator[None]:
@@ -100,17 +87,21 @@ class Lab:
         """As a build with this recipe would, for that precision's alignment. Every call has the same budget."""
         recipe = self.recipe.model_copy(update={self.design.varies: level, **changes})
         epochs = recipe.epochs if recipe.time_budget else recipe.epochs or 0
-        schedule = Schedule(time.monotonic() + (recipe.time_budget or math.inf), epochs)
-        with self.clock.step("prune"):
-            alignment = self.device.target.alignment[precision]
-            coach = _WatchedCoach(starting_point(recipe, dense), self.dataset, recipe, alignment)
-            net, survey = prune_to_ratio(Rounds(coach, schedule, Shelf(None)))[-1].student.net, coach.first
-            cut = survey.cut(survey.at_ratio(level, recipe.scope), compensate=False) if survey else None
-        return Pruning(net, cut)
+        budget = Budget(Stopwatch(), recipe.time_budget or math.inf, math.inf if epochs is None else epochs)
+        with self.stopwatch.step("prune"):
+            pruner = Pruner(dense, self.dataset, recipe, self.device.target.alignment[precision])
+            student = prune_to_ratio(Rounds(pruner, budget, Cache(None)))
+            if not recipe.ratio:
+                return Pruning(student.net, None)
+            analysis = pruner.analysis(pruner.replay(student.steps[: bool(recipe.bn_sparsity_epochs)]))
+            return Pruning(
+                student.net, analysis.pruned(analysis.at_ratio(level, recipe.scope), compensate=False)
+            )
 
     def export(self, net: Network) -> onnx.ModelProto:
-        with self.clock.step("export"):
-            return self.deployer.to_onnx(net)
+        exported = self.deployer.export(net)
+        self.notes += exported.notes
+        return exported.model
 
     def record(
         self,
@@ -122,17 +113,10 @@ class Lab:
     ) -> None:
         """Score this seed's model of an arm. One that no seed changes is scored only once."""
         model, key = deployed or plain, (name, level)
-        path = self._scratch / f"{hashlib.sha256(model.SerializeToString()).hexdigest()}.onnx"
         if key not in self._models:
-            self._models[key] = _FirstModel(path, precision, *graph.count(plain))
-        with self.clock.step("score"):
-            if not path.exists():
-                self.deployer.save(model, path)
-            if path not in self._known:
-                self._known[path] = self.assessor.version(path, precision, plain).score
-        if all(path != first.path for first in self._models.values()):
-            path.unlink()
-        self.scores[key].append(score := self._known[path])
+            self._models[key] = _FirstModel(self.deployer.save(model), precision, *graph.count(plain))
+        count = self.design.samples or len(self.dataset.val)
+        self.scores[key].append(score := self.evaluator.score(model, count, on_target=precision != "fp32"))
         at = f" at {level:g}" if level else ""
         progress.say(f"Seed {self.recipe.seed}, {name}{at}: {score.value:.1f} {score.metric}.")
 
@@ -144,7 +128,7 @@ class Lab:
         models = {key: model for key, model in self._models.items() if key[1] in (0, *self.levels)}
         paths, measured = {model.path.name: model.path for model in models.values()}, {}
         if timed and self.device.can_run:
-            with self.clock.step("measure"):
+            with self.stopwatch.step("measure"):
                 seconds = MEASURING_SECONDS * len(paths)
                 measured = harness.measure(
                     paths, self.device, seconds=seconds, batch_size=self.recipe.batch_size

@@ -9,12 +9,12 @@ from edgeprune.network.core import Network, clone, is_stored, op_name, tensor_of
 from edgeprune.network.layers import is_layer
 from edgeprune.pipeline.baseline import DEFAULT_EPOCHS
 from edgeprune.prune.sparsity import Masks, choose_masks, masked
-from edgeprune.recover.hardware import batch_size_for
-from edgeprune.recover.objective import Lesson
-from edgeprune.recover.training import Length, fit
-from edgeprune.recover.views import Views
 from edgeprune.studies.lab import Lab
 from edgeprune.studies.results import DENSE, REINITIALISED, TICKET
+from edgeprune.training.augmentation import AugmentationPolicy
+from edgeprune.training.hardware import batch_size_for
+from edgeprune.training.loop import Length, fit
+from edgeprune.training.objective import TrainingConfig
 
 # Where each norm's arguments start: its scale, its shift, and any running mean and variance.
 _NORMS = {"batch_norm": 1, "instance_norm": 1, "layer_norm": 2, "group_norm": 2, "rms_norm": 2}
@@ -58,14 +58,14 @@ def _fill(net: Network, node: fx.Node, first: int, values: tuple[int, ...]) -> N
             tensor_of(net, argument).fill_(value)
 
 
-def _train(lab: Lab, net: Network, share: float, masks: Masks | None = None) -> Network:
-    """For that share of a full training. Within a seed, every arm sees the samples in the same order."""
-    if not share:
+def _train(lab: Lab, net: Network, fraction: float, masks: Masks | None = None) -> Network:
+    """For that fraction of a full training. Within a seed, every arm sees the samples in the same order."""
+    if not fraction:
         return net
     recipe, dataset = lab.recipe, lab.dataset
     epochs = recipe.epochs or (math.inf if recipe.time_budget else DEFAULT_EPOCHS)
-    views = Views(shift=dataset.train.images and dataset.task.kind != "regression")
-    lesson = Lesson(dataset.task, dataset.train, views, batch_size_for(net))
-    with lab.clock.step("train"):
-        length = Length(recipe.time_budget or math.inf, epochs).part(share)
-        return fit(net, lesson, length, RATE, recipe.seed, masks)
+    policy = AugmentationPolicy(shift=dataset.train.images and dataset.task.kind != "regression")
+    config = TrainingConfig(dataset.task, dataset.train, policy, batch_size_for(net))
+    with lab.stopwatch.step("train"):
+        length = Length(recipe.time_budget or math.inf, epochs).part(fraction)
+        return fit(net, config, length, RATE, recipe.seed, masks).net

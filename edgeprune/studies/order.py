@@ -6,7 +6,7 @@ import torch
 from edgeprune import quantize
 from edgeprune.network.core import Network, clone, op_name, tensor_of
 from edgeprune.network.layers import TRANSPOSED_CONVS, groups_of, layers_of
-from edgeprune.prune.survey import Student
+from edgeprune.prune.analysis import Student
 from edgeprune.quantize.ranges import Range
 from edgeprune.studies.lab import Lab
 from edgeprune.studies.results import DENSE, FROZEN, PRUNE_FIRST, PRUNED, QUANTIZED, RECALIBRATED
@@ -25,10 +25,10 @@ def order(lab: Lab) -> None:
             lab.record(PRUNED, level, plain)
             _record(lab, PRUNE_FIRST, level, plain, _calibrate(lab, plain))
             _record_quantized_first(lab, level, lab.export(second.net), dense_ranges)
-            if first.cut and second.cut:
+            if first.unrepaired and second.unrepaired:
                 lab.notes.append(
                     f"At ratio {level:g} and seed {lab.recipe.seed}, the two orders have "
-                    f"{_overlap(first.cut, second.cut):.0%} of their removed channels in common."
+                    f"{_overlap(first.unrepaired, second.unrepaired):.0%} of their removed channels in common."
                 )
 
 
@@ -51,7 +51,7 @@ def with_rounded_weights(net: Network, target: Target) -> Network:
     for layer in layers_of(net):
         weight = tensor_of(net, layer.args[1])
         depthwise = groups_of(layer) > 1 and weight.shape[1] == 1
-        levels = 64 if target.runtime == "onnxruntime" and target.reduce_range and not depthwise else 127
+        levels = target.weight_levels(depthwise)
         rows = weight.transpose(0, 1) if op_name(layer) in TRANSPOSED_CONVS else weight
         step = rows.abs().amax(tuple(range(1, rows.ndim)), keepdim=True).clamp(min=1e-30) / levels
         rows.div_(step).round_().mul_(step)
@@ -59,7 +59,7 @@ def with_rounded_weights(net: Network, target: Target) -> Network:
 
 
 def _calibrate(lab: Lab, plain: onnx.ModelProto) -> dict[str, Range]:
-    with lab.clock.step("quantize"):
+    with lab.stopwatch.step("quantize"):
         return quantize.calibrate(plain, lab.device.target, lab.deployer.batches)
 
 

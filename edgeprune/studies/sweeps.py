@@ -4,11 +4,14 @@ from typing import get_args
 
 import onnx
 
+from edgeprune.clock import Deadline
+from edgeprune.deploy.candidate import Exported
 from edgeprune.errors import InputError
 from edgeprune.prune.importance import norm_scales
 from edgeprune.recipe import Recipe, Scope
 from edgeprune.studies.lab import Lab
 from edgeprune.studies.results import DENSE, PRUNE_FIRST, QUANTIZED, UNRECOVERED
+from edgeprune.training.loop import Length
 
 
 def ratios(lab: Lab) -> None:
@@ -31,9 +34,11 @@ def criteria(lab: Lab) -> None:
         with lab.attempting(level):
             for name in names:
                 slimming = lab.recipe.bn_sparsity_epochs * (name == "bn")
-                net, cut = lab.prune(lab.dense, level, "fp32", importance=name, bn_sparsity_epochs=slimming)
-                assert cut
-                lab.record(name + UNRECOVERED, level, lab.export(cut.net))
+                net, unrepaired = lab.prune(
+                    lab.dense, level, "fp32", importance=name, bn_sparsity_epochs=slimming
+                )
+                assert unrepaired
+                lab.record(name + UNRECOVERED, level, lab.export(unrepaired.net))
                 lab.record(name, level, lab.export(net))
 
 
@@ -50,7 +55,9 @@ def _sweep(lab: Lab, scopes: dict[str, str]) -> None:
 
 def _deploy(lab: Lab, name: str, level: float, plain: onnx.ModelProto) -> str:
     """Quantize as a build does. Returns the precision that was chosen."""
-    with lab.clock.step("quantize"):
-        compressed = lab.deployer.compress(plain, None)
+    exported, timed = Exported(plain, {}, []), lab.device.can_run
+    compressed = lab.deployer.quantize(
+        exported, lab.recipe.precision, Deadline(), Length(0), timed
+    ).compressed
     lab.record(name, level, plain, compressed.model, compressed.precision)
     return compressed.precision

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from edgeprune.clock import Stopwatch
 from edgeprune.device import connect
 from edgeprune.errors import InputError
 from edgeprune.files import write_text
-from edgeprune.pipeline.clock import Clock
 from edgeprune.pipeline.folder import output_folder
 from edgeprune.pipeline.verbs import prepare
 from edgeprune.recipe import Keys
@@ -18,7 +18,7 @@ from edgeprune.target import check_precision, load_target
 
 def study(kind: str, recipe: Keys = None, **options: Any) -> Study:
     """Run "order", "ratios", "scope", "criteria" or "lottery". The options are those of the command."""
-    clock = Clock()
+    stopwatch = Stopwatch()
     design, asked = load_study(kind, recipe, options)
     target = load_target(asked.target)
     with (
@@ -28,10 +28,10 @@ def study(kind: str, recipe: Keys = None, **options: Any) -> Study:
         if kind == "order" and "int8" not in device.target.precisions:
             raise InputError(f"{device.target.name} does not run INT8, so there is no order to study on it.")
         check_precision(device.target, asked.precision)
-        with clock.step("load"):
+        with stopwatch.step("load"):
             subject = prepare(asked, new_head=kind == "lottery")
             from edgeprune.studies.running import run
-        found = run(design, asked, subject, device, out.scratch, clock)
+        found = run(design, asked, subject, device, out.scratch, stopwatch)
         found.folder = out.path
         write_text(out.staged / "study.json", found.model_dump_json(indent=1) + "\n")
         write_text(out.staged / "study.md", markdown(found))

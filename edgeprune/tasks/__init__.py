@@ -1,5 +1,6 @@
 """How good a model's outputs are. The losses, which need torch, are in `tasks.losses`."""
 
+from edgeprune.tasks.comparison import Drop, paired_drop
 from edgeprune.tasks.remembered import Remembered
 from edgeprune.tasks.scoring import (
     Score,
@@ -7,15 +8,15 @@ from edgeprune.tasks.scoring import (
     check_above_chance,
     check_direction,
     evaluate,
-    mean_and_error,
 )
 
 __all__ = [
+    "Drop",
     "Remembered",
     "Score",
     "bounds",
     "check_above_chance",
     "check_direction",
     "evaluate",
-    "mean_and_error",
+    "paired_drop",
 ]

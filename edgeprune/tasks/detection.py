@@ -49,7 +49,7 @@ def _counting(scores: Any) -> Any:
 
 
 def detections(boxes: Boxes, outputs: Arrays, size: Sequence[int]) -> list[np.ndarray]:
-    """For each picture of that height and width, rows of class, left, top, right, bottom and score, best first."""
+    """For each image of that height and width, rows of class, left, top, right, bottom and score, best first."""
     centres, sizes, scores = decode(boxes, [np.nan_to_num(output) for output in outputs], boxes.anchors)
     corners = np.concatenate([centres - sizes / 2, centres + sizes / 2], -1).clip(0, np.tile(size[::-1], 2))
     return [_suppressed(*one, boxes) for one in zip(corners, scores, strict=True)]

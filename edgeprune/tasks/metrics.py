@@ -1,10 +1,16 @@
 """Metrics as points for each sample, whose mean is the metric. Two models can so be compared in pairs."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from edgeprune.data import IGNORE, Arrays
+
+
+class ClassScore(NamedTuple):
+    value: float  # In points.
+    support: int  # The samples, images or objects that have the class.
 
 
 def predicted_classes(output: np.ndarray) -> np.ndarray:
@@ -29,25 +35,37 @@ def leads(output: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def matches(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """The share of each sample's predictions, one or a picture of them, that equal the truth."""
-    shares = [(ours.reshape(len(ours), -1) == truth.reshape(len(ours), -1)).mean(1) for ours, truth in pairs]
-    return 100 * np.concatenate(shares)
+    """The fraction of each sample's predictions, one or an image of them, that equal the truth."""
+    fractions = [
+        (ours.reshape(len(ours), -1) == truth.reshape(len(ours), -1)).mean(1) for ours, truth in pairs
+    ]
+    return 100 * np.concatenate(fractions)
 
 
-def mean_iou(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, float]:
-    """Points for each picture, and the mIoU of always answering the commonest class.
+def recalls(guesses: np.ndarray, labels: np.ndarray) -> dict[int, ClassScore]:
+    classes, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    values = 100 * np.bincount(index, guesses == labels) / counts
+    return dict(zip(classes.tolist(), map(ClassScore, values.tolist(), counts.tolist()), strict=True))
 
-    IoU is a ratio of sums over all pictures, so a picture's points are its first-order share in it:
+
+def mean_iou(
+    pairs: Iterable[tuple[np.ndarray, np.ndarray]],
+) -> tuple[np.ndarray, float, dict[int, ClassScore]]:
+    """Return points for each image, the mIoU of always answering the commonest class, and each class's IoU.
+
+    IoU is a ratio of sums over all images, so an image's points are its first-order fraction in it:
     the mean over classes of IoU + (intersection - IoU * union) / mean union.
     """
     counts = np.array([_overlap(*one) for ours, masks in pairs for one in zip(ours, masks, strict=True)])
-    counts = counts[..., counts[:, 1].any(0)]
-    shared, union, truth = counts.transpose(1, 0, 2)
+    classes = np.flatnonzero(counts[:, 1].any(0))
+    shared, union, truth = counts[..., classes].transpose(1, 0, 2)
     if not truth.any():
-        return np.zeros(len(counts)), 0.0
+        return np.zeros(len(counts)), 0.0, {}
     iou = shared.sum(0) / union.sum(0)
     points = (iou + (shared - iou * union) / union.mean(0)).mean(1)
-    return 100 * points, 100 * truth.sum(0).max() / truth.sum() / truth.any(0).sum()
+    rows = zip(classes.tolist(), (100 * iou).tolist(), np.count_nonzero(truth, 0).tolist(), strict=True)
+    by_class = {number: ClassScore(value, images) for number, value, images in rows if images}
+    return 100 * points, 100 * truth.sum(0).max() / truth.sum() / len(by_class), by_class
 
 
 def _overlap(ours: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, ...]:

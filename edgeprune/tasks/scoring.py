@@ -1,16 +1,27 @@
 """Scores a model on a split: against its labels or, with none, against a reference model."""
 
+import json
 from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import Annotated
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from edgeprune import progress
+from edgeprune.cache import as_bytes
 from edgeprune.data import Arrays, Run, Split, Task
 from edgeprune.errors import InputError
 from edgeprune.tasks.detection import detections
-from edgeprune.tasks.metrics import closeness, leads, matches, mean_iou, predicted_classes
+from edgeprune.tasks.metrics import (
+    ClassScore,
+    closeness,
+    leads,
+    matches,
+    mean_iou,
+    predicted_classes,
+    recalls,
+)
 from edgeprune.tasks.precision import mean_average_precision
 
 Z = 1.96
@@ -37,7 +48,22 @@ class Score(BaseModel):
     chance: float | None = None  # what guessing would score; None without class labels
     per_sample: np.ndarray = Field(default_factory=lambda: np.empty(0), exclude=True, repr=False)
     # Like `per_sample`, but a narrow win or miss counts in part. Paired differences have half the variance.
-    soft: np.ndarray = Field(default_factory=lambda: np.empty(0), exclude=True, repr=False)
+    smoothed: np.ndarray = Field(default_factory=lambda: np.empty(0), exclude=True, repr=False)
+    by_class: dict[int, ClassScore] = Field(default={}, exclude=True, repr=False)  # Recall, IoU or AP.
+    # A classifier's rows of true class and predicted class, for each readable sample.
+    answers: np.ndarray = Field(default_factory=lambda: np.empty((0, 2), int), exclude=True, repr=False)
+
+
+def _to_bytes(score: Score) -> bytes:
+    return json.dumps(dict(score), default=lambda array: array.tolist()).encode()
+
+
+def _from_bytes(data: bytes) -> Score:
+    values = json.loads(data)
+    return Score(**values | {key: np.array(values[key]) for key in ("per_sample", "smoothed", "answers")})
+
+
+StoredScore = Annotated[Score, as_bytes(_to_bytes, _from_bytes)]
 
 
 def evaluate(run: Run, split: Split, task: Task, reference: Run | None = None) -> Score:
@@ -48,24 +74,32 @@ def evaluate(run: Run, split: Split, task: Task, reference: Run | None = None) -
     if task.boxes and split.labelled:
         size = split.batch([0]).inputs[0].shape[2:]
         found = (zip(detections(task.boxes, ours, size), labels[0], strict=True) for ours, labels in results)
-        points, count = mean_average_precision(chain.from_iterable(found))
-        return _score("mAP50-95", points, 0).model_copy(update={"count": count})
-    if task.kind not in ("classification", "segmentation"):
+        points, count, by_class = mean_average_precision(chain.from_iterable(found))
+        return _score("mAP50-95", points, 0).model_copy(update={"count": count, "by_class": by_class})
+    if task.kind == "classification":
+        return _top1(results, split.labelled)
+    if task.kind != "segmentation":
         pairs = ((ours[: len(truth)], truth) for ours, truth in results)
         return _score("R2" if split.labelled else "closeness", closeness(pairs))
     if not split.labelled:
         winners = ((predicted_classes(ours[0]), predicted_classes(theirs[0])) for ours, theirs in results)
-        return _score(
-            "top-1 agreement" if task.kind == "classification" else "pixel agreement", matches(winners)
-        )
-    if task.kind == "segmentation":
-        return _score("mIoU", *mean_iou((predicted_classes(ours[0]), labels[0]) for ours, labels in results))
-    columns = ((predicted_classes(ours[0]), labels[0], leads(ours[0], labels[0])) for ours, labels in results)
+        return _score("pixel agreement", matches(winners))
+    points, chance, by_class = mean_iou((predicted_classes(ours[0]), labels[0]) for ours, labels in results)
+    return _score("mIoU", points, chance).model_copy(update={"by_class": by_class})
+
+
+def _top1(results: Results, labelled: bool) -> Score:
+    """With no labels, the reference model's classes stand in for them."""
+    pairs = ((ours[0], truth[0] if labelled else predicted_classes(truth[0])) for ours, truth in results)
+    columns = ((predicted_classes(ours).ravel(), truth.ravel(), leads(ours, truth)) for ours, truth in pairs)
     guesses, labels, lead = (np.concatenate(column) for column in zip(*columns, strict=True))
-    score = _score("top-1", matches([(guesses, labels)]), 100 / max(len(np.unique(labels)), 2))
-    return score.model_copy(
-        update={"soft": 50 + 50 * np.tanh(lead / (SOFTNESS * np.median(abs(lead)) + 1e-30))}
-    )
+    points, by_class = matches([(guesses, labels)]), recalls(guesses, labels)
+    details = {"by_class": by_class, "answers": np.column_stack([labels, guesses])}
+    if not labelled:
+        return _score("top-1 agreement", points).model_copy(update=details)
+    smoothed = 50 + 50 * np.tanh(lead / (SOFTNESS * np.median(abs(lead)) + 1e-30))
+    score = _score("top-1", points, 100 / max(len(by_class), 2))
+    return score.model_copy(update={**details, "smoothed": smoothed})
 
 
 def check_above_chance(score: Score) -> None:
@@ -101,13 +135,6 @@ def check_direction(run: Run, split: Split, task: Task) -> None:
             f"--metric gives {sound:.4g} for the model, and {harmed:.4g} with noise on its outputs. "
             "Higher must be better: for an error, return its negative."
         )
-
-
-def mean_and_error(differences: np.ndarray, metric: str) -> tuple[float, float]:
-    """Of two models' points, sample by sample. One more wrong class is always possible, however well a few agree."""
-    count = len(differences)
-    error = np.hypot(differences.std() / np.sqrt(count), 100 / count * metric.startswith("top-1"))
-    return float(differences.mean()), float(error)
 
 
 def bounds(metric: str) -> tuple[float, float]:
@@ -154,5 +181,5 @@ def _score(metric: str, points: np.ndarray, chance: float | None = None) -> Scor
         count=count,
         chance=chance,
         per_sample=points,
-        soft=points,
+        smoothed=points,
     )

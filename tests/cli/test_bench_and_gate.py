@@ -44,10 +44,10 @@ def edgeprune(tmp_path):
 
 
 @pytest.fixture
-def pictures(tmp_path):
+def images(tmp_path):
     """Three classes of plain colour, and a model that picks the brightest channel."""
     for label in range(3):
-        folder = tmp_path / "pictures" / "abc"[label]
+        folder = tmp_path / "images" / "abc"[label]
         folder.mkdir(parents=True)
         for n in range(4):
             Image.new("RGB", (8, 8), tuple(np.eye(3, dtype=int)[label] * (250 - n))).save(folder / f"{n}.png")
@@ -64,12 +64,12 @@ def pictures(tmp_path):
     onnx.save(model, tmp_path / "[red].onnx")
 
 
-def test_bench_then_gate_with_data(edgeprune, pictures, tmp_path):
-    done = edgeprune("bench [red].onnx --target cpu --data pictures --seconds 0.1 --profile --json old.json")
+def test_bench_then_gate_with_data(edgeprune, images, tmp_path):
+    done = edgeprune("bench [red].onnx --target cpu --data images --seconds 0.1 --profile --json old.json")
     assert done.returncode == 0, done.stderr
     assert all(text in done.stdout for text in ("[red].onnx on cpu", "p99", "100.00 points", "AveragePool"))
     done = edgeprune(
-        "gate [red].onnx --target cpu --data pictures --baseline old.json --max-drop 0 "
+        "gate [red].onnx --target cpu --data images --baseline old.json --max-drop 0 "
         "--max-latency-ms 10000 --junit gate.xml --markdown gate.md --json gate.json"
     )
     assert done.returncode == 0, done.stderr

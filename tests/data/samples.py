@@ -20,7 +20,7 @@ def noise(*shape, seed=0):
 
 
 def class_folders(root, names, count=4, size=(8, 8)):
-    """Class number n of `names` is a plain picture whose colour channel n % 3 is lit."""
+    """Class number n of `names` is a plain image whose colour channel n % 3 is lit."""
     for number, name in enumerate(names):
         for n in range(count):
             pixels = np.full((*size, 3), n, np.uint8)

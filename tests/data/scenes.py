@@ -1,4 +1,4 @@
-"""Pictures of bright squares with their boxes, saved in each format, and a detector that finds them."""
+"""Images of bright squares with their boxes, saved in each format, and a detector that finds them."""
 
 import json
 
@@ -13,15 +13,15 @@ HEIGHT, WIDTH, CELL = 48, 64, 8
 
 
 def scenes(count, seed=0):
-    """Each picture with its objects as (class, left, top, right, bottom). The first has none."""
+    """Each image with its objects as (class, left, top, right, bottom). The first has none."""
     random = np.random.default_rng(seed)
     for index in range(count):
-        picture, objects = random.integers(0, 40, (HEIGHT, WIDTH, 3), dtype=np.uint8), []
+        image, objects = random.integers(0, 40, (HEIGHT, WIDTH, 3), dtype=np.uint8), []
         for place in random.choice(48, 3 * bool(index), replace=False):
             top, left, kind = place // 8 * CELL, place % 8 * CELL, int(random.integers(2))
-            picture[top : top + CELL, left : left + CELL, 1 - kind] = 255
+            image[top : top + CELL, left : left + CELL, 1 - kind] = 255
             objects.append((kind, int(left), int(top), int(left + CELL), int(top + CELL)))
-        yield picture, objects
+        yield image, objects
 
 
 def splits(count):
@@ -37,8 +37,8 @@ def as_yolo(
     root, count=8, images="images/{}", labels="labels/{}", recipe="train: images/train\nval: images/val\n"
 ):
     for split, items in splits(count).items():
-        for n, (picture, objects) in enumerate(items):
-            save(root / images.format(split) / f"{n:03}.png", picture)
+        for n, (image, objects) in enumerate(items):
+            save(root / images.format(split) / f"{n:03}.png", image)
             rows = (
                 f"{kind} {(x0 + x1) / 2 / WIDTH} {(y0 + y1) / 2 / HEIGHT} {(x1 - x0) / WIDTH} {(y1 - y0) / HEIGHT}\n"
                 for kind, x0, y0, x1, y1 in objects
@@ -60,8 +60,8 @@ def as_coco(root, count=8, images="{}2017", labels="annotations/instances_{}2017
             "annotations": [],
             "categories": categories + [{"id": 0, "name": "all"}] * parent,
         }
-        for n, (picture, objects) in enumerate(items):
-            save(root / images.format(split) / f"{n:03}.png", picture)
+        for n, (image, objects) in enumerate(items):
+            save(root / images.format(split) / f"{n:03}.png", image)
             document["images"].append(
                 {"id": 50 + n, "file_name": f"{n:03}.png", "width": WIDTH, "height": HEIGHT}
             )
@@ -75,8 +75,8 @@ def as_coco(root, count=8, images="{}2017", labels="annotations/instances_{}2017
 
 def as_voc(root, count=8, images="JPEGImages", labels="Annotations", size=(WIDTH, HEIGHT)):
     for split, items in splits(count).items():
-        for n, (picture, objects) in enumerate(items):
-            save(root / images.format(split) / f"{split}.{n:03}.png", picture)
+        for n, (image, objects) in enumerate(items):
+            save(root / images.format(split) / f"{split}.{n:03}.png", image)
             boxes = "".join(
                 f"<object><name>{CLASSES[kind]}</name><bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin>"
                 f"<xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>\n"

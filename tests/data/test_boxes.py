@@ -22,13 +22,13 @@ FORMS = {
         as_yolo, recipe="path: C:\\Users\\me\\set\ntrain: images\\train\nval: [images\\val]\n"
     ),
     "yolo, no recipe": partial(as_yolo, recipe=None),
-    "yolo, beside the pictures": partial(as_yolo, images="{}", labels="{}", recipe=None),
+    "yolo, beside the images": partial(as_yolo, images="{}", labels="{}", recipe=None),
     "coco": as_coco,
     "coco, under images": partial(as_coco, images="images/{}", labels="{}.json"),
     "coco, from Roboflow": partial(as_coco, images="{}", labels="{}/_annotations.coco.json", parent=True),
     "voc": as_voc,
     "voc, with no sizes": partial(as_voc, size=(0, 0)),
-    "voc, beside the pictures": partial(as_voc, images="{}", labels="{}"),
+    "voc, beside the images": partial(as_voc, images="{}", labels="{}"),
     "voc, in splits": partial(as_voc, images="images/{}", labels="annotations/{}"),
 }
 
@@ -63,22 +63,21 @@ def test_every_form_gives_the_same_boxes(tmp_path, form, windows):
     assert dataset.task.kind == "detection" and not dataset.notes
 
 
-def test_boxes_lie_on_their_objects_in_the_letterboxed_picture(tmp_path):
-    (pictures,), labels = whole(detected(as_yolo(tmp_path) / "data.yaml").val)
-    np.testing.assert_allclose(pictures[:, :, [0, 15, 112, 127]], 114 / 255, 1e-5)
-    for picture, rows in zip(pictures[1:], labels[1:].round().astype(int), strict=True):
+def test_boxes_lie_on_their_objects_in_the_letterboxed_image(tmp_path):
+    (images,), labels = whole(detected(as_yolo(tmp_path) / "data.yaml").val)
+    np.testing.assert_allclose(images[:, :, [0, 15, 112, 127]], 114 / 255, 1e-5)
+    for image, rows in zip(images[1:], labels[1:].round().astype(int), strict=True):
         assert all(
-            picture[1 - kind, y0 + 1 : y1 - 1, x0 + 1 : x1 - 1].min() > 0.99
-            for kind, x0, y0, x1, y1, _ in rows
+            image[1 - kind, y0 + 1 : y1 - 1, x0 + 1 : x1 - 1].min() > 0.99 for kind, x0, y0, x1, y1, _ in rows
         )
 
 
 def test_linear_resizing_does_not_antialias():
     import torch
 
-    picture = noise(90, 120, 3)
-    ours = Pixels(size=(27, 36), resize="stretch", interpolation="linear").fit(Image.fromarray(picture))
-    source = torch.tensor(picture).permute(2, 0, 1)[None].float()
+    image = noise(90, 120, 3)
+    ours = Pixels(size=(27, 36), resize="stretch", interpolation="linear").fit(Image.fromarray(image))
+    source = torch.tensor(image).permute(2, 0, 1)[None].float()
     theirs = torch.nn.functional.interpolate(source, (27, 36), mode="bilinear")[0].permute(1, 2, 0)
     np.testing.assert_allclose(ours, theirs, atol=1.01)
 
@@ -107,7 +106,7 @@ def test_an_outline_counts_as_its_box_and_a_repeated_row_once(tmp_path):
         ("0 .5 .5", "size"),
     ],
 )
-def test_a_bad_label_costs_its_picture_and_many_stop_the_run(tmp_path, row, cause):
+def test_a_bad_label_costs_its_image_and_many_stop_the_run(tmp_path, row, cause):
     write(as_yolo(tmp_path, 24) / "labels/val/001.txt", row)
     dataset = detected(tmp_path)
     assert len(dataset.val.readable()) == 11 and "001.txt" in dataset.notes[0] and cause in dataset.notes[0]
@@ -117,7 +116,7 @@ def test_a_bad_label_costs_its_picture_and_many_stop_the_run(tmp_path, row, caus
         detected(tmp_path).val.readable()
 
 
-def test_labels_for_a_picture_on_its_side_are_not_used(tmp_path):
+def test_labels_for_a_image_on_its_side_are_not_used(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     save(as_voc(tmp_path) / "JPEGImages/val.001.png", noise(48, 64, 3), exif=exif)
@@ -154,7 +153,7 @@ def test_one_coco_file_is_split_by_seed(tmp_path):
         ("data.yaml", "train: [", "not valid YAML"),
         ("data.yaml", "train: elsewhere\nnames: [a]", "no such folder"),
         ("data.yaml", "train: images/train\nnames: {0: a, 2: b}", "no gap"),
-        ("data.yaml", "#" * (2 << 20), "1 MiB"),
+        ("data.yaml", "#" * (2 << 20), "1 MB"),
         ("labels.json", "{", "not valid JSON"),
         ("labels.json", json.dumps({"images": [{}], "annotations": [], "categories": []}), "COCO's format"),
     ],

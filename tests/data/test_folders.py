@@ -53,7 +53,7 @@ def test_labels_do_not_shift_when_val_lacks_a_class_or_litter_lies_about(tmp_pat
     inputs, labels = whole(dataset.val)
     assert (dataset.classes, len(dataset.train)) == (("a", "b", "c"), 12)
     assert labels.tolist() == inputs[0].mean((2, 3)).argmax(1).tolist() == [1] * 4 + [2] * 4
-    assert "has no pictures of a" in dataset.notes[0]
+    assert "has no images of a" in dataset.notes[0]
 
 
 @pytest.mark.parametrize("names", [["1", "2", "10"], ["b", "C", "a 1"]])
@@ -136,18 +136,18 @@ def test_bad_masks_are_refused(tmp_path):
 
 
 def test_bad_folders_are_refused(tmp_path):
-    (tmp_path / "pictures").mkdir()
-    with pytest.raises(InputError, match="Did you mean 'pictures'"):
-        find(tmp_path / "picture")
-    with pytest.raises(InputError, match="no pictures in"):
-        find(tmp_path / "pictures")
+    (tmp_path / "images").mkdir()
+    with pytest.raises(InputError, match="Did you mean 'images'"):
+        find(tmp_path / "image")
+    with pytest.raises(InputError, match="no images in"):
+        find(tmp_path / "images")
     with pytest.raises(InputError, match="has 5 outputs, but the data have 3 classes: a, b, c"):
-        opened(class_folders(tmp_path / "pictures", "abc"), (5,))
-    save(tmp_path / "pictures/a/odd.png", noise(9, 9, 3))
+        opened(class_folders(tmp_path / "images", "abc"), (5,))
+    save(tmp_path / "images/a/odd.png", noise(9, 9, 3))
     with pytest.raises(InputError, match="differ in size"):
-        opened(tmp_path / "pictures")
+        opened(tmp_path / "images")
     with pytest.raises(InputError, match="Divide 124 by 255"):
-        opened(tmp_path / "pictures", size=(8, 8), mean=(124, 116, 104))
+        opened(tmp_path / "images", size=(8, 8), mean=(124, 116, 104))
 
 
 def test_bad_input_is_refused_before_torch_loads(tmp_path):

@@ -76,14 +76,14 @@ def test_x86_never_stands_in_for_arm():
 def test_the_weight_range_is_reduced_unless_vnni_is_seen(root, flags, changes, reduced):
     rigs.write_files(root, {"proc/cpuinfo": f"flags\t\t: {flags}\n"})
     with connect(rigs.target("cpu", **changes)) as device:
-        assert device.target.reduce_range == reduced and not device.saturates
+        assert device.target.reduce_range == reduced and device.answers_as_host
 
 
 @x86_only
 def test_full_weights_forced_on_a_cpu_without_vnni_are_known_to_saturate(root):
     rigs.write_files(root, {"proc/cpuinfo": "flags\t\t: avx2\n"})
     with connect(rigs.target("cpu", reduce_range=False)) as device:
-        assert device.saturates
+        assert not device.answers_as_host
 
 
 def test_power_mode_is_part_of_the_identity(root):

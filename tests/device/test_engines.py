@@ -37,7 +37,7 @@ def test_every_release_builds_runs_times_and_profiles(tmp_path, version, name):
     ]
     assert memory == engine.stat().st_size + 4096 + 2 * x[:4].nbytes
     settings = rigs.built_with(engine)
-    assert (settings["batches"], settings["workspace"]) == ([1, 4, 4], 64 << 20)
+    assert (settings["batches"], settings["workspace"]) == ([1, 4, 4], 64_000_000)
     assert settings["flags"] == ["SPARSE_WEIGHTS"]
     assert settings["builds_timed"] == (None if name == "rtx" else 1)
 

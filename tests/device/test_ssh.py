@@ -127,7 +127,7 @@ def test_doctor_gives_the_command_for_a_missing_package(server, tmp_path):
     assert (
         doctor("cpu", HOST)
         .lacks[0]
-        .mend.endswith(".venvs/edgeprune/bin/python -m pip install --upgrade numpy")
+        .fix.endswith(".venvs/edgeprune/bin/python -m pip install --upgrade numpy")
     )
     with pytest.raises(DeviceError, match="no usable numpy"):
         connect(rigs.target("cpu"), HOST).__enter__()

@@ -21,7 +21,7 @@ def conv(inputs, outputs, kernel=3, stride=1, groups=1):
     return layer
 
 
-def pictures(count=16, channels=3, size=16, seed=0):
+def images(count=16, channels=3, size=16, seed=0):
     return np.random.default_rng(seed).normal(size=(count, channels, size, size)).astype(np.float32)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from edgeprune import graph, network
 from edgeprune.errors import InputError
 from edgeprune.graph.opsets import opset_of
-from tests.graph.builders import CPU, NANO, XAVIER, answers, conv, exported, ops, pictures, run
+from tests.graph.builders import CPU, NANO, XAVIER, answers, conv, exported, images, ops, run
 from tests.nets import Net
 
 
@@ -27,7 +27,7 @@ def modern():
 
 @pytest.mark.parametrize(("opset", "ir_version"), [(13, 7), (17, 8), (19, 9)])
 def test_the_opset_asked_for_is_the_one_written(opset, ir_version):
-    module, x = modern(), pictures(3)
+    module, x = modern(), images(3)
     net = network.capture(module, (torch.from_numpy(x),))
     model = exported(net, x, opset)
     onnx.checker.check_model(model, full_check=True)
@@ -37,7 +37,7 @@ def test_the_opset_asked_for_is_the_one_written(opset, ir_version):
 
 
 def test_an_open_batch_survives_the_move_to_opset_13():
-    module, x = modern(), pictures(3)
+    module, x = modern(), images(3)
     model = exported(network.capture(module, (torch.from_numpy(x),)), x, 13, dynamic_batch=True)
     onnx.checker.check_model(model, full_check=True)
     runner = graph.Runner(model)
@@ -48,7 +48,7 @@ def test_an_open_batch_survives_the_move_to_opset_13():
 @pytest.mark.parametrize("target", [NANO, XAVIER], ids=lambda target: target.name)
 @pytest.mark.parametrize("opset", [17, 20])
 def test_a_users_newer_file_is_fitted_to_an_old_jetpack(target, opset, tmp_path):
-    module, x = modern().eval(), pictures(2)
+    module, x = modern().eval(), images(2)
     torch.onnx.export(
         module, (torch.from_numpy(x),), tmp_path / "own.onnx", dynamo=False, opset_version=opset
     )
@@ -68,14 +68,14 @@ def test_a_users_newer_file_is_fitted_to_an_old_jetpack(target, opset, tmp_path)
 def test_what_an_old_jetpack_cannot_run_is_refused_by_name():
     warp = Net(lambda _, x: nn.functional.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False))
     with pytest.raises(InputError, match=r"GridSample.*opset 13"):
-        graph.fit_target(exported(warp, pictures(1)), NANO)
+        graph.fit_target(exported(warp, images(1)), NANO)
 
 
 def test_a_file_too_new_for_the_target_does_not_replace_a_good_one(tmp_path):
     path = tmp_path / "model.onnx"
     path.write_bytes(b"earlier")
     with pytest.raises(InputError, match="opset 17"):
-        graph.save(exported(conv(3, 4), pictures(1)), path, NANO)
+        graph.save(exported(conv(3, 4), images(1)), path, NANO)
     assert path.read_bytes() == b"earlier"
 
 
@@ -88,7 +88,7 @@ def test_a_file_too_new_for_the_target_does_not_replace_a_good_one(tmp_path):
     ],
 )
 def test_inputs_and_outputs_are_named(wiring, names):
-    x = pictures(2)
+    x = images(2)
     model = exported(network.capture(Net(wiring), (torch.from_numpy(x),)), x)
     assert [value.name for value in (*model.graph.input, *model.graph.output)] == ["input", *names]
     np.testing.assert_allclose(run(model, x)[0], x + 1)
@@ -97,13 +97,13 @@ def test_inputs_and_outputs_are_named(wiring, names):
 def test_export_leaves_a_training_module_as_it_was():
     module = nn.Sequential(conv(3, 4), nn.BatchNorm2d(4), nn.BatchNorm2d(4)).train()
     module[2].eval()
-    graph.export(module, (torch.from_numpy(pictures(1)),), CPU.opset)
+    graph.export(module, (torch.from_numpy(images(1)),), CPU.opset)
     assert [part.training for part in module] == [True, True, False]
     assert not module[1].running_mean.any()
 
 
 def test_count_gives_multiply_accumulates_a_sample_and_parameters():
     module = nn.Sequential(conv(3, 8, stride=2), conv(8, 8, groups=8), nn.Flatten(), nn.Linear(512, 5))
-    model = graph.export(module, (torch.from_numpy(pictures(4)),), 17)
+    model = graph.export(module, (torch.from_numpy(images(4)),), 17)
     parameters = sum(tensor.numel() for tensor in module.parameters())
     assert graph.count(model) == (64 * 8 * 27 + 64 * 8 * 9 + 512 * 5, parameters)

@@ -5,12 +5,12 @@ import torch
 
 from edgeprune import graph
 from edgeprune.errors import InputError, StageError
-from tests.graph.builders import answers, conv, exported, pictures, run
+from tests.graph.builders import answers, conv, exported, images, run
 
 
 @pytest.mark.parametrize("length", [1, 4, 7])
 def test_a_fixed_batch_model_takes_any_length(length):
-    layer, x = conv(3, 4), pictures(length)
+    layer, x = conv(3, 4), images(length)
     model = graph.export(layer, (torch.zeros(4, 3, 16, 16),), 17)
     np.testing.assert_allclose(run(model, x)[0], answers(layer, x)[0], atol=1e-5)
 
@@ -43,7 +43,7 @@ def test_a_file_that_is_no_model_is_refused(content, tmp_path):
 
 
 def test_weights_beside_the_model_are_read_or_asked_for(tmp_path):
-    layer, x = conv(3, 32), pictures(1)
+    layer, x = conv(3, 32), images(1)
     onnx.save(exported(layer, x), tmp_path / "model.onnx", save_as_external_data=True, location="weights")
     model = graph.load(tmp_path / "model.onnx")
     (tmp_path / "weights").unlink()

@@ -5,7 +5,7 @@ import torch
 
 from edgeprune import graph
 from edgeprune.graph import simplifying
-from tests.graph.builders import conv, exported, ops, pictures, run, stored
+from tests.graph.builders import conv, exported, images, ops, run, stored
 
 FLATTEN_BY_SHAPE = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -43,7 +43,7 @@ def test_a_faulty_simplifier_is_left_out(script, reason, monkeypatch):
 
 
 def test_denormal_weights_are_zeroed_and_counted():
-    layer, x = conv(3, 4), pictures(1)
+    layer, x = conv(3, 4), images(1)
     with torch.no_grad():
         layer.weight[0] = 1e-40
     model, (note,) = graph.simplify(exported(layer, x), [x])

@@ -41,7 +41,7 @@ class DeviceDouble:
         yield SimpleNamespace(
             inputs=[SimpleNamespace(shape=(batch_size, 4))],
             time=lambda runs, interval_ms=0: self._time(ms, runs, interval_ms),
-            memory_bytes=lambda: int(self.ms[path.stem] * (1 << 20)),
+            memory_bytes=lambda: int(self.ms[path.stem] * 10**6),
         )
         self.alive -= 1
 

@@ -15,7 +15,7 @@ def test_figures_come_from_fresh_processes_and_leave_out_cold_runs(monkeypatch, 
     assert found.latency.p99_ms < 4.2
     assert found.end_to_end.p50_ms == pytest.approx(5, rel=0.01)
     assert found.items_per_second == pytest.approx(600, rel=0.01)
-    assert (found.memory_bytes, found.size_bytes) == (4 << 20, 1000)
+    assert (found.memory_bytes, found.size_bytes) == (4_000_000, 1000)
     assert device.opened[:4] == ["a", "b", "b", "a"]
     assert len(device.opened) == 2 * len(found.rounds)
     assert 3 < device.now <= 4

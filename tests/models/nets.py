@@ -3,7 +3,7 @@ from torch import nn
 
 
 def colour_net(classes=3, channels=3):
-    """Answers the brightest colour channel of an 8x8 picture: perfect on `class_folders`."""
+    """Answers the brightest colour channel of an 8x8 image: perfect on `class_folders`."""
     net = nn.Sequential(
         nn.Conv2d(channels, 3, 1, bias=False),
         nn.BatchNorm2d(3),

@@ -14,7 +14,8 @@ from edgeprune import network, tasks
 from edgeprune.data import open_for_model, write_preprocess
 from edgeprune.data.labels import imagenet_ids
 from edgeprune.errors import InputError
-from edgeprune.models import onnx_files, prepare, prepare_alone
+from edgeprune.graph import Runner
+from edgeprune.models import prepare, prepare_alone
 from tests.data.samples import class_folders, noise, save, whole
 from tests.models.nets import colour_net
 
@@ -26,7 +27,7 @@ def data(tmp_path):
 
 def runner(model):
     if isinstance(model, onnx.ModelProto):
-        return onnx_files.runner(model)
+        return Runner(model)
     return lambda arrays: [y.detach().numpy() for y in network.flatten(model(*map(torch.tensor, arrays)))]
 
 
@@ -188,11 +189,11 @@ def test_a_named_data_set_keeps_its_own_class_order(monkeypatch):
         classes = ("zebra", "ant", "moth/fly")
 
         def __init__(self, root, download, train):
-            pictures = (
+            images = (
                 torchvision.transforms.ToPILImage()(torch.eye(3)[n].view(3, 1, 1).expand(3, 8, 8))
                 for n in range(3)
             )
-            super().__init__(zip(pictures, range(3), strict=True))
+            super().__init__(zip(images, range(3), strict=True))
 
     monkeypatch.setattr(torchvision.datasets, "KMNIST", FakeKMNIST)
     assert accuracy(prepare(colour_net(), "KMNIST")) == 100

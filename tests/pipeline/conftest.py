@@ -1,13 +1,45 @@
 import pytest
 
 import edgeprune
-from edgeprune.pipeline import budget, deployer
+from edgeprune import clock
+from edgeprune.deploy import deployer
+from edgeprune.report import gathering
+from edgeprune.training.optimizer import Soap
 
 
 @pytest.fixture
 def build(trained, stripes_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "MEASURING_SECONDS", 0.1)
+    monkeypatch.setattr(gathering, "MEASURING_SECONDS", 0.1)
     monkeypatch.setattr(deployer, "TIMING_SECONDS", 0.03)
     monkeypatch.setenv("EDGEPRUNE_CACHE", str(tmp_path / "cache"))
     defaults = {"model": trained, "data": stripes_file, "target": "cpu", "ratio": 0.5, "epochs": 0}
     return lambda **options: edgeprune.build({}, **{**defaults, "out": tmp_path / "out", **options})
+
+
+class FakeClock:
+    """Time passes only in the calls that are charged for, and by a millisecond each time that it is read."""
+
+    def __init__(self, monkeypatch):
+        self.seconds, self.calls, self._monkeypatch = 0.0, {}, monkeypatch
+        monkeypatch.setattr(clock, "now", self._now)
+        self.step_seconds = 1.0
+        self.charge(Soap, "step", lambda *_: self.step_seconds)
+
+    def charge(self, owner, name, seconds):
+        function, self.calls[name] = getattr(owner, name), 0
+
+        def charged(*args, **kwargs):
+            self.seconds += seconds(*args) if callable(seconds) else seconds
+            self.calls[name] += 1
+            return function(*args, **kwargs)
+
+        self._monkeypatch.setattr(owner, name, charged)
+
+    def _now(self):
+        self.seconds += 0.001
+        return self.seconds
+
+
+@pytest.fixture
+def fake_clock(monkeypatch):
+    return FakeClock(monkeypatch)

@@ -11,7 +11,7 @@ from torch import nn
 
 import edgeprune
 from edgeprune import cache, graph
-from edgeprune.pipeline import assessor, stages
+from edgeprune.pipeline import pruning
 from edgeprune.records import read_report
 from tests.device.sshd import HOST, serving
 from tests.nets import Net, classifier, conv, stripes
@@ -58,26 +58,25 @@ def test_rtx_builds_an_engine_with_no_gpu(build):
 def test_jetson_out_of_reach_says_so_and_leaves_a_bundle(build):
     report = build(target="jetson-nano", ratio=None, speedup=1.2)
     assert (report.final.precision, report.final.latency.basis) == ("fp16", "estimated")
-    assert report.passed and report.checks[0].passed is None
+    assert report.passed and report.checks[1].passed is None
     assert "nothing is measured on the target" in " ".join(report.notes)
     assert (report.folder / "bundle" / "run.py").exists() and not (report.folder / "model.engine").exists()
 
 
 def test_a_cut_link_costs_no_training(build, tmp_path, monkeypatch):
     with serving(tmp_path / "board", monkeypatch) as server:
-        forget = stages.forget_rounds
-        monkeypatch.setattr(stages, "forget_rounds", lambda *args: (forget(*args), server.cut()))
+        prune = pruning.prune_to_ratio
+        monkeypatch.setattr(pruning, "prune_to_ratio", lambda rounds: (prune(rounds), server.cut())[0])
         with pytest.raises(edgeprune.DeviceError):
             build(host=HOST)
-        monkeypatch.setattr(stages, "forget_rounds", forget)
-        monkeypatch.setattr(stages.pruning, "prune", None)
+        monkeypatch.setattr(pruning, "prune_to_ratio", None)
         report = build(host=HOST)
     assert report.final.latency.basis == "measured" and report.final.macs < report.baseline.macs / 3
 
 
 def test_the_default_goal_gives_no_model_slower_than_quantizing(build):
     report = build(ratio=None, epochs=1)
-    assert len(report.trials) == 4 and report.checks[0].name == "accuracy"
+    assert len(report.trials) == 5 and report.checks[0].passed
     assert report.final.latency.ms <= report.stages[1].latency.ms
 
 
@@ -85,7 +84,7 @@ def test_a_missed_goal_says_what_would_pass(build):
     report = build(target="jetson", ratio=0.9, repair="none", importance="random", max_drop=1)
     assert (
         not report.passed
-        and "would pass" in report.checks[0].detail
+        and "accept this model with --max-drop" in report.checks[0].detail
         and (report.folder / "model.onnx").exists()
     )
 
@@ -199,16 +198,3 @@ def test_pruning_and_training_run_on_cuda(build):
     torch.cuda.reset_peak_memory_stats()
     assert build(epochs=2, max_drop=3).passed and build(ratio=None, speedup=1.3, epochs=1).trials
     assert torch.cuda.max_memory_allocated() > 0
-
-
-@pytest.mark.parametrize("max_drop, final_count", [(0.5, 200), (60, 20)])
-def test_a_sample_of_the_held_out_split_decides_only_when_it_is_clear(
-    build, monkeypatch, max_drop, final_count
-):
-    monkeypatch.setattr(assessor.Assessor, "check_baseline", lambda self, seconds: 20)
-    data = [
-        list(zip(*(np.split(part, 10) for part in stripes(200, seed=seed)), strict=True)) for seed in (1, 2)
-    ]
-    report = build(data=tuple(data), max_drop=max_drop)
-    assert [stage.accuracy.count for stage in report.stages] == [final_count, 20, 20, final_count]
-    assert any("20 of 200 held-out" in note for note in report.notes)

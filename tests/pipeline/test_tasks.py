@@ -12,9 +12,9 @@ from torch.nn import functional as F
 import edgeprune
 from edgeprune import models, network
 from edgeprune.network import capture
+from edgeprune.prune.analysis import Student
 from edgeprune.prune.resolution import resized
-from edgeprune.prune.survey import Student
-from edgeprune.recover.refit import refit
+from edgeprune.training.refit import refit
 from tests.data.scenes import YoloDouble, as_coco, as_voc, as_yolo
 from tests.nets import Net, conv, stripes
 from tests.tasks.test_detection import small_retinanet

@@ -1,4 +1,4 @@
-"""The structures that break pruners. Each maps WIDTH channels of an 8 x 8 picture to the same."""
+"""The structures that break pruners. Each maps WIDTH channels of an 8 x 8 image to the same."""
 
 import torch
 from torch import nn

@@ -8,17 +8,17 @@ from edgeprune.data import Task
 from edgeprune.errors import InputError
 from edgeprune.network.layers import fold_batch_norms, layer_name, layers_of, total_macs, widths_of
 from edgeprune.prune import allocation, cost
-from edgeprune.prune.allocation import Plan
+from edgeprune.prune.allocation import Allocation
+from edgeprune.prune.analysis import ImportanceAnalysis, Student, WidthLimits
 from edgeprune.prune.channels import Group, analyse
 from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.sparsity import choose_masks, masked
-from edgeprune.prune.survey import Limits, Student, Survey
-from edgeprune.recover.matching import OutputMatch
+from edgeprune.training.distillation import OutputMatch
 from tests.nets import Net, classifier, conv
 
 X = torch.randn(64, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-PRICES = cost.typical_prices(gpu=False)
+COEFFICIENTS = cost.typical_coefficients(gpu=False)
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +30,14 @@ def probe(net):
     return OutputMatch(Task("unlabelled"), [net(X).detach()], 1).probe
 
 
-def surveyed(module, criterion="obs", alignment=1, caps=None):
+def analysised(module, criterion="obs", alignment=1, caps=None):
     net = network.capture(module, (X,))
-    return Survey(
-        Student.of(net), Limits(alignment, caps or {}), [(x,) for x in X.split(16)], probe(net), criterion
+    return ImportanceAnalysis(
+        Student.of(net),
+        WidthLimits(alignment, caps or {}),
+        [(x,) for x in X.split(16)],
+        probe(net),
+        criterion,
     )
 
 
@@ -52,13 +56,13 @@ def test_obs_keeps_one_of_each_pair_of_twins_and_loses_almost_nothing():
         3 * module[0].weight.data[:6],
         3 * module[0].bias.data[:6],
     )
-    survey = surveyed(module)
-    student = survey.cut(survey.at_ratio(0.5, "local"))
+    analysis = analysised(module)
+    student = analysis.pruned(analysis.at_ratio(0.5, "local"))
     kept = next(iter(student.kept.values()))
     assert (kept[:6] ^ kept[6:]).all()
     assert error(student.net, module) < 0.03
-    by_norm = surveyed(module, "l2")
-    assert error(by_norm.cut(by_norm.at_ratio(0.5, "local")).net, module) > 0.1
+    by_norm = analysised(module, "l2")
+    assert error(by_norm.pruned(by_norm.at_ratio(0.5, "local")).net, module) > 0.1
 
 
 @pytest.mark.parametrize("criterion", ["obs", "taylor", "l1", "l2", "bn"])
@@ -68,8 +72,8 @@ def test_every_criterion_finds_the_channels_that_do_nothing(criterion):
     module[0][0].weight.data[idle] *= 1e-3
     module[0][1].weight.data[idle] *= 1e-3
     module[1].weight.data[:, idle] *= 1e-3
-    survey = surveyed(module, criterion)
-    assert not next(iter(survey.cut(survey.at_ratio(0.5, "local")).kept.values()))[idle].any()
+    analysis = analysised(module, criterion)
+    assert not next(iter(analysis.pruned(analysis.at_ratio(0.5, "local")).kept.values()))[idle].any()
 
 
 @pytest.mark.parametrize("criterion", ["l1", "obs"])
@@ -77,18 +81,18 @@ def test_a_global_threshold_does_not_gut_a_layer_with_small_weights(criterion):
     module = nn.Sequential(*(nn.Conv2d(a, b, 3) for a, b in [(3, 32), (32, 32), (32, 32), (32, 2)]))
     module[1].weight.data *= 0.01
     module[2].weight.data *= 0.01
-    survey = surveyed(module, criterion)
-    left = list(outputs(survey.cut(survey.at_ratio(0.5, "global"))).values())[:3]
+    analysis = analysised(module, criterion)
+    left = list(outputs(analysis.pruned(analysis.at_ratio(0.5, "global"))).values())[:3]
     assert sum(left) == 48 and min(left) >= 5 and len(set(left)) > 1
 
 
 @pytest.mark.parametrize("scope", ["local", "global"])
 def test_caps_hold_over_several_rounds(scope):
     student = Student.of(network.capture(classifier(), (X,)))
-    limits = Limits.of(student.net, 1, exclude=["2"], caps={"1.body.0": 0.25})
+    limits = WidthLimits.of(student.net, 1, exclude=["2"], caps={"1.body.0": 0.25})
     for ratio in (0.4, 0.7):
-        survey = Survey(student, limits, [], None, "l2")
-        student = survey.cut(survey.at_ratio(ratio, scope))
+        analysis = ImportanceAnalysis(student, limits, [], None, "l2")
+        student = analysis.pruned(analysis.at_ratio(ratio, scope))
     assert (
         outputs(student)["2.0"] == 64
         and outputs(student)["1.body.0.0"] >= 24
@@ -98,7 +102,7 @@ def test_caps_hold_over_several_rounds(scope):
 
 def test_a_mistyped_layer_gets_a_suggestion():
     with pytest.raises(InputError, match=r"Did you mean '1\.body\.0\.0'"):
-        Limits.of(network.capture(classifier(), (X,)), 1, ["1.boddy.0.0"], {})
+        WidthLimits.of(network.capture(classifier(), (X,)), 1, ["1.boddy.0.0"], {})
 
 
 def test_ratios_give_aligned_widths_where_the_layer_is_wide_enough():
@@ -116,21 +120,21 @@ def test_ratios_give_aligned_widths_where_the_layer_is_wide_enough():
 
 
 def test_each_plan_is_faster_than_the_last_and_predicts_its_own_network():
-    survey = surveyed(classifier(64), alignment=16)
-    plans = list(survey.plans(survey.student.net, PRICES))
-    assert np.all(np.diff([plan.latency_ms for plan in plans]) < 0) and plans[-1].dropped
-    for plan in plans[::3]:
-        net = survey.cut(plan).net
-        assert cost.Workload(net, analyse(net)).by_kind() @ PRICES == pytest.approx(plan.latency_ms)
+    analysis = analysised(classifier(64), alignment=16)
+    allocations = list(analysis.allocations(analysis.student.net, COEFFICIENTS))
+    assert np.all(np.diff([chosen.latency_ms for chosen in allocations]) < 0) and allocations[-1].dropped
+    for chosen in allocations[::3]:
+        net = analysis.pruned(chosen).net
+        assert cost.Workload(net, analyse(net)).by_kind() @ COEFFICIENTS == pytest.approx(chosen.latency_ms)
 
 
 def test_prices_are_learnt_from_timings():
     random = np.random.default_rng(0)
     true, work = (
-        3 * PRICES * random.uniform(0.5, 2, len(PRICES)),
-        random.uniform(0, 1, (40, len(PRICES))) ** 4 / PRICES,
+        3 * COEFFICIENTS * random.uniform(0.5, 2, len(COEFFICIENTS)),
+        random.uniform(0, 1, (40, len(COEFFICIENTS))) ** 4 / COEFFICIENTS,
     )
-    fitted = cost.fitted_prices(PRICES, work[:30], work[:30] @ true)
+    fitted = cost.fitted_coefficients(COEFFICIENTS, work[:30], work[:30] @ true)
     np.testing.assert_allclose(work[30:] @ fitted, work[30:] @ true, rtol=0.05)
 
 
@@ -141,9 +145,10 @@ def test_a_layer_of_low_rank_is_split_without_loss(size, stride):
         torch.einsum("rih,orw->oihw", torch.randn(12, 96, size), torch.randn(96, 12, size)) / 100
     )
     net = fold_batch_norms(network.capture(nn.Sequential(conv(3, 96), layer), (X,)))
-    thin = Factoring(net, [(x,) for x in X.split(32)], probe(net), ()).saving(1e9, PRICES, 16)
+    factoring = Factoring(net, [(x,) for x in X.split(32)], probe(net), ())
+    thin = factoring.factored(factoring.ranks(1e9, COEFFICIENTS, 16))
     assert total_macs(thin) < total_macs(net) / 1.8 and error(thin, net) < 1e-3
-    assert total_macs(Factoring(net, [], probe(net), {"1"}).saving(1e9, PRICES, 16)) == total_macs(net)
+    assert not Factoring(net, [], probe(net), {"1"}).ranks(1e9, COEFFICIENTS, 16)
 
 
 def test_a_lower_resolution_keeps_the_input_and_needs_a_graph_that_allows_it():
@@ -202,10 +207,10 @@ def test_relu_in_place_of_silu_keeps_the_means_and_is_chosen_where_it_is_free():
     layers[0].weight.data *= 100  # So far from zero, the two agree.
     layers[2].weight.data /= 50
     net = network.capture(nn.Sequential(*layers), (X[:1],))
-    survey = Survey(Student.of(net), Limits(32, {}), [(X,)], probe(net), rectifies=True)
-    first = next(plan for plan in survey.plans(net, PRICES) if plan.rectified)
+    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(32, {}), [(X,)], probe(net), rectifies=True)
+    first = next(chosen for chosen in analysis.allocations(net, COEFFICIENTS) if chosen.rectified)
     assert first.rectified == ("silu",) and first.kept == (32, 32)
-    both = survey.cut(Plan(first.kept, rectified=("silu", "silu_1"))).net
+    both = analysis.pruned(Allocation(first.kept, rectified=("silu", "silu_1"))).net
     assert "silu.default" not in both.code
     torch.testing.assert_close(both(X).mean((0, 2, 3)), net(X).mean((0, 2, 3)), atol=0.01, rtol=0)
 

@@ -7,9 +7,9 @@ from edgeprune import network
 from edgeprune.data import Task
 from edgeprune.network.layers import fold_batch_norms, layer_name, layers_of, total_macs
 from edgeprune.prune import cost, stems
+from edgeprune.prune.analysis import ImportanceAnalysis, Student, WidthLimits
 from edgeprune.prune.resolution import resized
-from edgeprune.prune.survey import Limits, Student, Survey
-from edgeprune.recover.matching import OutputMatch
+from edgeprune.training.distillation import OutputMatch
 from tests.nets import Net, conv, head, residual
 
 # Smooth, as photographs are.
@@ -59,13 +59,13 @@ def test_the_site_ends_at_the_thinnest_tensor_of_the_first_coarse_grid():
         lambda: nn.Sequential(conv(3, 16, 3, 2), head(16)),
         lambda: Net(lambda m, x: m.body(x) + x.mean((1, 2, 3))[:, None], body=pooled()),
     ],
-    ids=["reads patches", "holds the weights", "never coarse", "picture read again"],
+    ids=["reads patches", "holds the weights", "never coarse", "image read again"],
 )
 def test_some_networks_have_no_site(make):
     assert stems.site_of(captured(make)) is None
 
 
-def test_a_fitted_stem_tracks_the_layers_that_it_replaces_on_unseen_pictures(fitted, tmp_path):
+def test_a_fitted_stem_tracks_the_layers_that_it_replaces_on_unseen_images(fitted, tmp_path):
     net, site, _ = fitted
     lean = stems.grafted(*fitted)
     assert not set(site.layers) & set(map(layer_name, layers_of(lean)))
@@ -78,13 +78,18 @@ def test_a_fitted_stem_tracks_the_layers_that_it_replaces_on_unseen_pictures(fit
 def test_a_stem_fits_any_cut_and_the_plan_spends_nothing_on_its_site(fitted):
     net, site, stem = fitted
     probe = OutputMatch(Task("unlabelled"), [net(X).detach()], 1).probe
-    survey = Survey(Student.of(net), Limits(4, {}), [(x,) for x in X.split(32)], probe)
-    plans = list(survey.plans(net, cost.typical_prices(gpu=False), site.nodes))
-    narrowed = [plan for plan in plans if not survey.channels_kept(plan, site.end).all()]
-    cut = survey.cut(narrowed[0]).net
-    lean = stems.grafted(cut, site, stem, survey.channels_kept(narrowed[0], site.end))
+    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(4, {}), [(x,) for x in X.split(32)], probe)
+    allocations = list(analysis.allocations(net, cost.typical_coefficients(gpu=False), site.nodes))
+    narrowed = [
+        allocation for allocation in allocations if not analysis.channels_kept(allocation, site.end).all()
+    ]
+    cut = analysis.pruned(narrowed[0]).net
+    lean = stems.grafted(cut, site, stem, analysis.channels_kept(narrowed[0], site.end))
     assert error(lean(X[64:]), cut(X[64:])) < 0.5
-    assert all(survey.cut(plans[-1]).kept[node.name].all() for node in layers_of(net)[: len(site.layers) - 1])
+    assert all(
+        analysis.pruned(allocations[-1]).kept[node.name].all()
+        for node in layers_of(net)[: len(site.layers) - 1]
+    )
 
 
 def test_wider_patches_are_a_lower_resolution_with_no_resize(fitted):

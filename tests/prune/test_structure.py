@@ -89,8 +89,8 @@ def test_one_channel_in_and_out_is_not_taken_for_depthwise():
 
 
 def test_several_inputs_and_every_output_keep_their_widths():
-    def forward(m, picture, extra):
-        joined = m.mix(torch.cat([m.a(picture).mean((2, 3)), extra], 1)).relu()
+    def forward(m, image, extra):
+        joined = m.mix(torch.cat([m.a(image).mean((2, 3)), extra], 1)).relu()
         return {"scores": m.scores(joined), "more": (m.more(joined),)}
 
     module = Net(

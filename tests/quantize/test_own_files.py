@@ -11,7 +11,7 @@ from torch import nn
 from edgeprune import graph, quantize
 from edgeprune.errors import InputError
 from edgeprune.graph.parity import relative_error
-from tests.graph.builders import CPU, NANO, RTX, conv, ops, pictures
+from tests.graph.builders import CPU, NANO, RTX, conv, images, ops
 from tests.nets import Net
 from tests.quantize.nets import decoder, mobile, residual, tokens
 
@@ -58,7 +58,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_compressed_for_every_kind_of_target(case):
     make, options = CASES[case]
-    inputs, file = words() if make is Text else [pictures()], io.BytesIO()
+    inputs, file = words() if make is Text else [images()], io.BytesIO()
     example = tuple(torch.from_numpy(array[:3]) for array in inputs)
     torch.onnx.export(make().eval(), example, file, dynamo=False, **options)
     own = onnx.load_from_string(file.getvalue())

@@ -10,7 +10,7 @@ from torch import nn
 
 from edgeprune import graph, quantize
 from edgeprune.errors import InputError
-from edgeprune.quantize import forms
+from edgeprune.quantize import passes
 from edgeprune.target import check_precision, targets
 from tests.graph.builders import (
     CPU,
@@ -22,8 +22,8 @@ from tests.graph.builders import (
     conv,
     exported,
     feeders,
+    images,
     ops,
-    pictures,
     stored,
 )
 from tests.nets import Net
@@ -50,13 +50,13 @@ def engine_bytes(model):
 
 @functools.cache
 def from_zoo(name):
-    return exported(timm.create_model(name, num_classes=10, **ZOO[name]), pictures(1, size=64))
+    return exported(timm.create_model(name, num_classes=10, **ZOO[name]), images(1, size=64))
 
 
 @pytest.mark.parametrize("target", NVIDIA.values(), ids=lambda target: target.name)
 @pytest.mark.parametrize("name", ZOO)
 def test_nvidias_builder_takes_every_targets_file(name, target, tmp_path):
-    x = pictures(2, size=64)
+    x = images(2, size=64)
     model = quantize.compress(from_zoo(name), target, lambda: [[x]], tolerance=np.inf).model
     graph.save(model, tmp_path / "model.onnx", target)
     saved = onnx.load(tmp_path / "model.onnx")
@@ -69,7 +69,7 @@ def test_nvidias_builder_takes_every_targets_file(name, target, tmp_path):
 @pytest.mark.parametrize("make", [residual, mobile, decoder, tokens])
 def test_the_form_is_signed_and_symmetric_with_float_biases_and_ends(make, target):
     module = nn.Sequential(make(), nn.Softmax(1))
-    model = compressed(module, pictures(), target).model
+    model = compressed(module, images(), target).model
     onnx.checker.check_model(model, full_check=True)
     constants = stored(model)
     for node in model.graph.node:
@@ -84,11 +84,11 @@ def test_the_form_is_signed_and_symmetric_with_float_biases_and_ends(make, targe
     assert {value.type.tensor_type.elem_type for value in ends} == {onnx.TensorProto.FLOAT}
     has_int8_weights = any(values.dtype == np.int8 and values.ndim > 1 for values in constants.values())
     assert has_int8_weights == (target is not XAVIER)
-    assert error(model, module, pictures(seed=1)) < 0.15
+    assert error(model, module, images(seed=1)) < 0.15
 
 
 def test_a_residual_add_is_quantized_on_its_skip_alone():
-    model = compressed(residual(), pictures(), ORIN).model
+    model = compressed(residual(), images(), ORIN).model
     inputs = {
         kind: [feeders(model, node) for node in model.graph.node if node.op_type == kind]
         for kind in ops(model)
@@ -99,7 +99,7 @@ def test_a_residual_add_is_quantized_on_its_skip_alone():
 
 
 def test_excitation_is_quantized_on_both_sides_and_silu_on_neither():
-    model = compressed(mobile(nn.SiLU, nn.Sigmoid), pictures(), ORIN).model
+    model = compressed(mobile(nn.SiLU, nn.Sigmoid), images(), ORIN).model
     products = [feeders(model, node) for node in model.graph.node if node.op_type == "Mul"]
     assert products == [["Conv", "Sigmoid"]] * 2 + [["DequantizeLinear"] * 2]
 
@@ -109,7 +109,7 @@ def test_dead_filters_and_silent_layers_get_scales_above_zero(target):
     module = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 16), nn.ReLU(), conv(16, 16))
     with torch.no_grad():
         module[0].weight[0], module[0].weight[1], module[2].bias[:] = 0, 1e-12, -1000
-    model = compressed(module, pictures(), target).model
+    model = compressed(module, images(), target).model
     scales = [stored(model)[node.input[1]] for node in model.graph.node if node.op_type == "DequantizeLinear"]
     assert len(scales) == 6 and all((scale > 0).all() for scale in scales)
     assert engine_bytes(model) > 0
@@ -117,11 +117,11 @@ def test_dead_filters_and_silent_layers_get_scales_above_zero(target):
 
 def test_the_cpu_form_is_refused_for_tensorrt():
     with pytest.raises(InputError, match="signed 8-bit"):
-        graph.check_target(compressed(residual(), pictures(), CPU).model, ORIN)
+        graph.check_target(compressed(residual(), images(), CPU).model, ORIN)
 
 
 def test_a_board_with_no_int8_gets_fp16():
-    assert compressed(residual(), pictures(), NANO, precision="auto").precision == "fp16"
+    assert compressed(residual(), images(), NANO, precision="auto").precision == "fp16"
     with pytest.raises(InputError, match="jetson-nano does not run int8"):
         check_precision(NANO, "int8")
 
@@ -139,7 +139,7 @@ def loud(gain):
 
 @pytest.mark.parametrize("gain", [1000, 50_000])
 def test_nothing_overflows_in_true_fp16(gain):
-    module, x = loud(gain), pictures(2, size=8)
+    module, x = loud(gain), images(2, size=8)
     result = compressed(module, x, RTX, precision="fp16")
     # ONNX Runtime would compute in FP32 between casts; ONNX's reference really rounds.
     (output,) = onnx.reference.ReferenceEvaluator(result.model).run(None, {"input": x[:1]})
@@ -149,14 +149,14 @@ def test_nothing_overflows_in_true_fp16(gain):
 
 
 def test_a_weakly_typed_file_lists_the_nodes_to_keep_in_fp32():
-    model = compressed(loud(1000), pictures(2), NANO, precision="fp16", keep_float=["last"]).model
-    kinds = [node.op_type for node in model.graph.node if node.name in forms.fp32_nodes(model)]
+    model = compressed(loud(1000), images(2), NANO, precision="fp16", keep_float=["last"]).model
+    kinds = [node.op_type for node in model.graph.node if node.name in passes.fp32_nodes(model)]
     assert kinds == ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Conv"]
     assert "Cast" not in ops(model)
 
 
 def test_int8_layers_whose_values_overflow_fp16_still_build_and_work():
-    module, x = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 16), nn.ReLU(), conv(16, 16)), pictures()
+    module, x = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 16), nn.ReLU(), conv(16, 16)), images()
     with torch.no_grad():
         module[0].weight *= 30_000
         module[2].weight /= 30_000

@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 from edgeprune.harness import Estimate
-from edgeprune.records import Accuracy, Check, Layer, Report, Speed, Stage, Trial
+from edgeprune.records import (
+    Accuracy,
+    ChangedSample,
+    ClassResult,
+    GoalCheck,
+    Interval,
+    Layer,
+    Report,
+    Speed,
+    Stage,
+    Trial,
+)
 from edgeprune.report.build import build_page
 from edgeprune.report.charts import Axis
 from tests.report.browser import MARKUP, chromium, opened
@@ -17,6 +28,7 @@ def stage(name, precision, score, ms, macs):
         accuracy=Accuracy(
             metric="top-1", value=score, low=score - 1, high=score + 1, count=900, basis="measured"
         ),
+        drop=None if name == "baseline" else Interval(points=96 - score, low=95.5 - score, high=96.5 - score),
         latency=Speed(ms=ms, low_ms=0.9 * ms, high_ms=1.1 * ms, p99_ms=2 * ms, basis="measured"),
         memory_bytes=macs // 10,
         size_bytes=macs // 20,
@@ -41,7 +53,9 @@ def made_up_report(name="stem", **changes):
             stage("pruned", "fp32", 95.2, 9, 400_000_000),
             stage("final", "int8", 95, 2.5, 400_000_000),
         ],
-        "checks": [Check(name="accuracy", passed=True, detail=name)],
+        "checks": [GoalCheck(name="accuracy", passed=True, detail=name)],
+        "classes": [ClassResult(name=name, support=90, baseline=96, final=94, abandoned=False)],
+        "changed": [ChangedSample(sample=name, label=name, baseline=name, final=name)],
         "layers": [layer(name, 64, 16), layer("gone", 32, 0), layer("head", 10, 10, f"read by {name}")],
         "precisions": {name: "int8", "head": "fp16"},
         "trials": [
@@ -126,7 +140,9 @@ def test_names_stay_text(browser, tmp_path):
     ],
 )
 def test_the_verdict_comes_first(passed, headline):
-    page = build_page(made_up_report(checks=[Check(name="speed", passed=one, detail="") for one in passed]))
+    page = build_page(
+        made_up_report(checks=[GoalCheck(name="speed", passed=one, detail="") for one in passed])
+    )
     assert re.search(r"<h\d.*?>(.*?)<", page)[1] == headline
 
 

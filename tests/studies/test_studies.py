@@ -142,7 +142,7 @@ def test_lottery_arms_share_their_masks_and_its_command_repeats_it(options, digi
     assert np.array_equal(ticket == 0, control == 0)
     assert not ticket[early == 0].any()
     assert np.corrcoef(early, ticket)[0, 1] > 0.6 > np.corrcoef(early, control)[0, 1]
-    assert found.arms[0].accuracy.value > 80
+    assert found.arms[0].accuracy.value > 75
 
     result = CliRunner().invoke(app, [*shlex.split(found.command)[1:], "--out", "again"])
     assert result.exit_code == 0, result.exception

@@ -6,10 +6,10 @@ from torchvision.models import detection
 
 from edgeprune.data import Boxes, Task
 from edgeprune.models.detectors import adapt
-from edgeprune.recover.boxes import BoxMatch
-from edgeprune.recover.matching import output_match
 from edgeprune.tasks.detection import detections
 from edgeprune.tasks.precision import mean_average_precision
+from edgeprune.training.boxes import BoxMatch
+from edgeprune.training.distillation import output_match
 
 
 def yolo_output(seed, samples=1, anchors=200):
@@ -56,11 +56,11 @@ def test_decoding_outside_the_model_gives_torchvisions_detections(make):
             torch.nn.init.kaiming_normal_(part.weight, nonlinearity="linear")
     adapted = adapt(model, None, ())
     size, mean, std = (adapted.settings[key] for key in ("size", "mean", "std"))
-    pictures = torch.rand(4, 3, *size)
-    inputs = torchvision.transforms.functional.normalize(pictures, mean, std)
+    images = torch.rand(4, 3, *size)
+    inputs = torchvision.transforms.functional.normalize(images, mean, std)
     adapted.module.train()(inputs)
     outputs = [output.numpy() for output in adapted.module.eval()(inputs[:1]).values()]
-    ours, (theirs,) = detections(adapted.known.boxes, outputs, size)[0], model.eval()([pictures[0]])
+    ours, (theirs,) = detections(adapted.known.boxes, outputs, size)[0], model.eval()([images[0]])
     wanted = torch.column_stack([theirs["labels"], theirs["boxes"], theirs["scores"]])
     np.testing.assert_allclose(ours[:30], wanted[:30], atol=0.02)
 
@@ -71,7 +71,7 @@ def test_map_is_what_the_definition_gives():
     )
     # An IoU of 0.72 passes five of the ten thresholds. A hit on a crowd is neither right nor wrong.
     found = np.array([[1, 200, 0, 300, 100, 0.95], [0, 0, 0, 72, 100, 0.9], [1, 0, 0, 100, 100, 0.8]])
-    points, count = mean_average_precision([(found, truth)] * 20)
+    points, count, _ = mean_average_precision([(found, truth)] * 20)
     assert count == 20 and points == pytest.approx(75)
     assert mean_average_precision([(found[:0], truth)] * 3)[0].mean() == 0
 
@@ -79,7 +79,7 @@ def test_map_is_what_the_definition_gives():
 def test_the_folds_average_to_the_whole_and_show_its_spread():
     truth = np.array([[0, 0, 0, 10, 10, 0]], float)
     hit, miss = np.array([[0, 0, 0, 10, 10, 0.9]]), np.empty((0, 6))
-    points, _ = mean_average_precision([(hit if n % 2 else miss, truth) for n in range(32)])
+    points, *_ = mean_average_precision([(hit if n % 2 else miss, truth) for n in range(32)])
     assert points.mean() == pytest.approx(50.5, abs=0.01) and points.std() == pytest.approx(50)
 
 

@@ -16,7 +16,7 @@ def read_file(path: Path) -> Annotations:
 
 
 def read_folder(root: Path, folders: list[Path]) -> Annotations | None:
-    """`folders` hold the pictures of each split. None if there are no box labels."""
+    """`folders` hold the images of each split. None if there are no box labels."""
     return yolo.find_recipe(root) or coco.find(root) or voc.find(root, folders) or yolo.find(root, folders)
 
 
@@ -25,4 +25,4 @@ def joined(train: Annotations, val: Annotations | None) -> Annotations:
         raise InputError(
             "The val folder has no box labels, or other classes than the train folder. Make them alike."
         )
-    return Annotations([train.splits[0], val.splits[-1]], train.classes, [*train.notes, *val.notes])
+    return Annotations([*train.splits, val.splits[-1]], train.classes, [*train.notes, *val.notes])

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from edgeprune.data.wording import listing
 from edgeprune.errors import InputError
 
 _OTHER_TASKS = ("captions", "person_keypoints", "image_info", "panoptic", "stuff")
-_MAX_FILES = 20  # More than this in one folder are one for each picture, in some other format.
+_MAX_FILES = 20  # More than this in one folder are one for each image, in some other format.
 
 
 def find(root: Path) -> Annotations | None:
@@ -25,25 +26,28 @@ def find(root: Path) -> Annotations | None:
     train, val, test = (
         [path for path in files if _split_of(path, pattern)] for pattern in (TRAIN, VAL, TEST)
     )
-    named = [paths[0] for paths in (train, val or test) if paths]
+    named = [paths[0] for paths in (train, val or test, test if train and val else []) if paths]
     if not named and len(files) > 1:
         raise InputError(
             f"{root} has several COCO files ({listing(p.name for p in files)}). Give one as --data."
         )
-    return read_files(named or files, root) if files else None
+    if len(set(named)) == 3:
+        with suppress(InputError):  # A test split is often listed, and its images not downloaded.
+            return read_files(named, root)
+    return read_files(named[:2] or files, root) if files else None
 
 
 def read_files(paths: list[Path], root: Path | None = None) -> Annotations:
     if root is None:
         folder = paths[0].absolute().parent
         root = folder.parent if re.fullmatch(LABELS, folder.name, re.IGNORECASE) else folder
-    pictures = defaultdict(list)
+    images = defaultdict(list)
     for path in walk(root):
-        pictures[_plain(os.path.basename(path))].append(path)
+        images[_plain(os.path.basename(path))].append(path)
     documents = list(map(_document, paths))
     try:
         classes = _classes(documents)
-        splits = [_split(path, one, classes, pictures) for path, one in zip(paths, documents, strict=True)]
+        splits = [_split(path, one, classes, images) for path, one in zip(paths, documents, strict=True)]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{listing(paths)} is not in COCO's format: {error!r}. Export it again.") from error
     return Annotations(splits, classes)
@@ -84,23 +88,23 @@ def _classes(documents: list[Any]) -> tuple[str, ...]:
 
 
 def _split(
-    path: Path, document: Any, classes: tuple[str, ...], pictures: dict[str, list[str]]
+    path: Path, document: Any, classes: tuple[str, ...], images: dict[str, list[str]]
 ) -> dict[str, Marks]:
     names = {str(one["id"]): str(one["name"]) for one in document["categories"]}
     numbers = {key: classes.index(name) for key, name in names.items() if name in classes}
     objects, found, missing = defaultdict(list), {}, []
     for one in document["annotations"]:
         objects[str(one["image_id"])].append(one)
-    for image in document["images"]:
-        if (picture := _picture(image["file_name"], path, pictures)) is None:
-            missing.append(picture := str(path.parent / image["file_name"]))  # Reported as broken when read.
-        size = (float(image.get("width") or 0), float(image.get("height") or 0))
-        found[picture] = or_fault(
-            partial(from_pixels, _rows(objects[str(image["id"])], numbers), *size, picture), path
+    for entry in document["images"]:
+        if (image := _image(entry["file_name"], path, images)) is None:
+            missing.append(image := str(path.parent / entry["file_name"]))  # Reported as broken when read.
+        size = (float(entry.get("width") or 0), float(entry.get("height") or 0))
+        found[image] = or_fault(
+            partial(from_pixels, _rows(objects[str(entry["id"])], numbers), *size, image), path
         )
     if len(missing) == len(found):
         raise InputError(
-            f"None of the pictures that {path} lists is near it: {listing(missing) or 'it has none'}."
+            f"None of the images that {path} lists is near it: {listing(missing) or 'it has none'}."
         )
     return found
 
@@ -118,10 +122,10 @@ def _rows(objects: list[Any], numbers: dict[str, int]) -> Iterator[Row]:
         )
 
 
-def _picture(name: str, labels: Path, pictures: dict[str, list[str]]) -> str | None:
+def _image(name: str, labels: Path, images: dict[str, list[str]]) -> str | None:
     """Splits often reuse names, so of several files the one nearest to this split and this path is taken."""
     name = _plain(name)
-    options = pictures.get(name.rpartition("/")[2], [])
+    options = images.get(name.rpartition("/")[2], [])
     if len(options) < 2:
         return next(iter(options), None)
     split = next((pattern for pattern in (TRAIN, VAL, TEST) if _split_of(labels, pattern)), "")

@@ -15,41 +15,41 @@ Row = tuple[float, float, float, float, float, float]
 
 
 class Marks(NamedTuple):
-    """One picture's objects."""
+    """One image's objects."""
 
-    # Class, left, top, right, bottom as shares of the picture, and 1 for a crowd or a difficult object.
+    # Class, left, top, right, bottom as fractions of the image, and 1 for a crowd or a difficult object.
     rows: np.ndarray
     aspect: float | None = None  # The width over the height that the labels state.
     fault: str | None = None  # Why the labels cannot be used.
 
 
 class Annotations(NamedTuple):
-    splits: list[dict[str, Marks]]  # By picture, for train and then any val.
+    splits: list[dict[str, Marks]]  # By image, for train and then any val.
     classes: tuple[str, ...]
     notes: Sequence[str] = ()
 
 
 def marks(rows: Iterable[Row], aspect: float | None = None) -> Marks:
-    """Boxes are cut to the picture. Those with no area, which labelling tools leave behind, are dropped."""
+    """Boxes are cut to the image. Those with no area, which labelling tools leave behind, are dropped."""
     array = np.array(list(rows), np.float32).reshape(-1, 6)
     if not np.isfinite(array).all():
         raise ValueError("a box is not a number")
     if (array[:, 1:3] > 1.05).any() or (array[:, 3:5] < -0.05).any():
-        raise ValueError("a box lies outside the picture")
+        raise ValueError("a box lies outside the image")
     array[:, 1:5] = array[:, 1:5].clip(0, 1)
     return Marks(array[(array[:, 3:5] > array[:, 1:3]).all(1)], aspect)
 
 
-def from_pixels(rows: Iterable[Row], width: float, height: float, picture: str) -> Marks:
-    """The stated size rules, since pictures are often shrunk after labelling. Without one, the picture's does."""
+def from_pixels(rows: Iterable[Row], width: float, height: float, image: str) -> Marks:
+    """The stated size rules, since images are often shrunk after labelling. Without one, the image's does."""
     aspect = width / height if width and height else None
     if aspect is None:
-        height, width = upright_size(picture) or (1e9, 1e9)  # A broken picture is reported when it is read.
+        height, width = upright_size(image) or (1e9, 1e9)  # A broken image is reported when it is read.
     return marks(np.array(list(rows)).reshape(-1, 6) / (1, width, height, width, height, 1), aspect)
 
 
 def or_fault(read: Callable[[], Marks], source: object) -> Marks:
-    """A bad label costs its picture, as a broken file does, and not the run."""
+    """A bad label costs its image, as a broken file does, and not the run."""
     try:
         return read()
     except (ValueError, LookupError, TypeError, SyntaxError, OSError) as error:

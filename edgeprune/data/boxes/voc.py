@@ -1,7 +1,8 @@
-"""Pascal VOC's labels: an XML file for each picture, and lists of the splits in ImageSets."""
+"""Pascal VOC's labels: an XML file for each image, and lists of the splits in ImageSets."""
 
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
@@ -23,7 +24,7 @@ from edgeprune.data.tree import children, entries, walk
 from edgeprune.data.wording import listing
 from edgeprune.errors import InputError
 
-Files = dict[str, Path]  # Each picture's XML.
+Files = dict[str, Path]  # Each image's XML.
 
 
 def find(root: Path, folders: list[Path]) -> Annotations | None:
@@ -32,7 +33,7 @@ def find(root: Path, folders: list[Path]) -> Annotations | None:
     if not splits:
         return None
     lonely = [path for _, paths in pairs for path in paths]
-    notes = [f"Left out {len(lonely)} pictures that have no XML file: {listing(lonely)}."] if lonely else []
+    notes = [f"Left out {len(lonely)} images that have no XML file: {listing(lonely)}."] if lonely else []
     if len(splits) == 1:
         splits = _by_lists(folders[0].parent, splits[0])
     seen: dict[str, int] = {}  # Classes are numbered as they come, and put in order once all are known.
@@ -48,7 +49,7 @@ def find(root: Path, folders: list[Path]) -> Annotations | None:
 
 
 def _paired(folder: Path) -> tuple[Files, list[str]]:
-    """The pictures of one split that have an XML file, beside them or in a folder of labels, and the others."""
+    """The images of one split that have an XML file, beside them or in a folder of labels, and the others."""
     homes = [folder, *children(folder.parent, LABELS)]
     homes += [home / folder.name for home in (*homes[1:], *children(folder.parent.parent, LABELS))]
     files = {
@@ -73,23 +74,29 @@ def _by_lists(home: Path, files: Files) -> list[Files]:
         if all(f"{name}.txt" in lists for name in pair):
             train, val = (_listed(lists[f"{name}.txt"], files) for name in pair)
             if val and train.keys() - val.keys():
-                return [{path: xml for path, xml in train.items() if path not in val}, val]
+                train = {path: xml for path, xml in train.items() if path not in val}
+                rest = {path: xml for path, xml in files.items() if path not in train and path not in val}
+                with suppress(
+                    KeyError, InputError
+                ):  # There may be no test list, or its images may be elsewhere.
+                    return list(filter(None, (train, val, _listed(lists["test.txt"], rest))))
+                return [train, val]
     return [files]
 
 
 def _listed(path: Path, files: Files) -> Files:
     lines = [line.replace("\\", "/") for line in read_lines(path)]
     stems = {_stem(line + suffix) for line in lines for suffix in ("", ".jpg")}
-    chosen = {picture: xml for picture, xml in files.items() if _stem(picture) in stems}
+    chosen = {image: xml for image, xml in files.items() if _stem(image) in stems}
     if lines and not chosen:
-        raise InputError(f"{path} lists {listing(lines[:2])}, and no picture has such a name. Mend the list.")
+        raise InputError(f"{path} lists {listing(lines[:2])}, and no image has such a name. Fix the list.")
     return chosen
 
 
-def _marks(path: Path, picture: str, seen: dict[str, int]) -> Marks:
+def _marks(path: Path, image: str, seen: dict[str, int]) -> Marks:
     root = ElementTree.fromstring(read_bytes(path))
     width, height = (float(root.findtext(f"size/{side}") or 0) for side in ("width", "height"))
-    return from_pixels(_rows(root, seen), width, height, picture)
+    return from_pixels(_rows(root, seen), width, height, image)
 
 
 def _rows(root: ElementTree.Element, seen: dict[str, int]) -> Iterator[Row]:

@@ -1,7 +1,8 @@
-"""YOLO's labels: a text file for each picture, and usually a data.yaml that names the splits and classes."""
+"""YOLO's labels: a text file for each image, and usually a data.yaml that names the splits and classes."""
 
 import os
 import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,15 +45,18 @@ def read_recipe(path: Path) -> Annotations:
     settings = _settings(path)
     keys = [key for key in ("train", "val", "valid", "validation", "test") if settings.get(key)][:2]
     if not keys:
-        raise InputError(f"{path} names no 'train' or 'val' pictures. Is it a YOLO data set's file?")
-    splits = [_pictures(path, settings, key) for key in keys]
+        raise InputError(f"{path} names no 'train' or 'val' images. Is it a YOLO data set's file?")
+    splits = [_images(path, settings, key) for key in keys]
     notes = []
     if len(splits) == 2 and splits[0] == splits[1]:
-        notes.append(f"{path} gives the same pictures for '{keys[0]}' and '{keys[1]}'.")
+        notes.append(f"{path} gives the same images for '{keys[0]}' and '{keys[1]}'.")
         splits.pop()
+    elif keys[0] == "train" and "test" not in keys and len(keys) == 2 and settings.get("test"):
+        with suppress(InputError):  # A test split is often listed, and its images not downloaded.
+            splits += [test] if (test := _images(path, settings, "test")) not in splits else []
     found = _annotated(splits, _classes(path, settings), keypoints="kpt_shape" in settings)
     if found is None:
-        raise InputError(f"No picture of {path} has labels. {splits[0][0]} needs {_label_of(splits[0][0])}.")
+        raise InputError(f"No image of {path} has labels. {splits[0][0]} needs {_label_of(splits[0][0])}.")
     return found._replace(notes=notes)
 
 
@@ -60,7 +64,7 @@ def find(root: Path, folders: list[Path]) -> Annotations | None:
     splits = [list(walk(folder)) for folder in folders]
     homes = [root, *(_label_of(paths[0]).parent for paths in splits if paths)]
     found = _annotated(splits, listed_classes(homes), keypoints=False)
-    # Text files beside pictures are as often captions.
+    # Text files beside images are as often captions.
     sound = found and any(len(one.rows) for split in found.splits for one in split.values())
     return found if sound else None
 
@@ -85,7 +89,7 @@ def _classes(path: Path, settings: dict[str, Any]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _pictures(recipe: Path, settings: dict[str, Any], key: str) -> list[str]:
+def _images(recipe: Path, settings: dict[str, Any], key: str) -> list[str]:
     given, paths = settings[key], list[str]()
     for text in given if isinstance(given, list) else [given]:
         if not isinstance(text, str) or not isinstance(base := settings.get("path", ""), str):
@@ -108,9 +112,9 @@ def _located(text: str, base: str, home: Path) -> Path | None:
     return next((home / tail for tail in (path, *tails) if os.path.exists(home / tail)), None)
 
 
-def _label_of(picture: str) -> Path:
-    """Under the last "labels" for "images", or else beside the picture."""
-    beside = Path(picture).with_suffix(".txt")
+def _label_of(image: str) -> Path:
+    """Under the last "labels" for "images", or else beside the image."""
+    beside = Path(image).with_suffix(".txt")
     for index, part in reversed(list(enumerate(beside.parts[:-1]))):
         if part.lower() in ("images", "jpegimages"):
             options = [
@@ -121,7 +125,7 @@ def _label_of(picture: str) -> Path:
 
 
 def _annotated(splits: list[list[str]], classes: tuple[str, ...], keypoints: bool) -> Annotations | None:
-    """A picture with no label file has no objects. A split with none at all has no labels."""
+    """An image with no label file has no objects. A split with none at all has no labels."""
     found = []
     for paths in splits:
         labels = {path: label for path in paths if (label := _label_of(path)).is_file()}

@@ -1,0 +1,1 @@
+"""Takes one model to the target: export, quantization, timing and scoring."""

@@ -1,0 +1,175 @@
+"""From a network to the files that a target runs, with the outputs compared after every stage."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import onnx
+import torch
+
+from edgeprune import graph, network, quantize
+from edgeprune.cache import Cache
+from edgeprune.clock import Deadline, Stopwatch
+from edgeprune.data import Arrays, Dataset
+from edgeprune.deploy.candidate import Candidate, Exported
+from edgeprune.deploy.keys import model_key
+from edgeprune.device import Device
+from edgeprune.graph.parity import ENGINE_TOLERANCE
+from edgeprune.network import Network
+from edgeprune.plan import Quantization
+from edgeprune.quantize.compressing import tolerance_for
+from edgeprune.quantize.passes import float_precision
+from edgeprune.quantize.sensitivity import REFERENCE_SAMPLES
+from edgeprune.recipe import Recipe
+from edgeprune.training.loop import Length
+from edgeprune.training.qat import train_quantized
+
+CALIBRATION_SAMPLES = 192  # The ranges hardly move past this, and the tails that they clip are seen.
+PARITY_SAMPLES = 4  # A stage that goes wrong does so on every sample.
+TIMING_SECONDS = 0.25  # For each model. Interleaved, this resolves a ratio to a few percent.
+
+
+class Deployer:
+    def __init__(
+        self,
+        device: Device,
+        dataset: Dataset,
+        recipe: Recipe,
+        scratch: Path,
+        stopwatch: Stopwatch,
+        cache: Cache,
+    ) -> None:
+        self.device, self.target, self.recipe, self.dataset = device, device.target, recipe, dataset
+        self.stopwatch, self.cache, self._scratch = stopwatch, cache, scratch
+        self._calibration = dataset.train.sample(CALIBRATION_SAMPLES, recipe.seed)
+        self._samples = next(self.batches())
+
+    def export(self, model: Network | onnx.ModelProto) -> Exported:
+        with self.stopwatch.step("export"):
+            key = model_key(model), self.target.opset, self.recipe.batch_size, self.recipe.seed
+            simplified, parity, notes = self.cache.within("export", *key).call(
+                Exported, partial(self._simplified, model)
+            )
+            fitted = graph.fit_target(simplified, self.target)
+            same = (
+                fitted.graph.node == simplified.graph.node and fitted.opset_import == simplified.opset_import
+            )
+            change = (
+                0 if same else graph.check_parity("opset", self._outputs(simplified), self._outputs(fitted))
+            )
+        return Exported(fitted, parity | {"opset": change}, notes)
+
+    def quantize(
+        self, exported: Exported, precision: str, deadline: Deadline, qat: Length, timed: bool = False
+    ) -> Candidate:
+        """`qat` is for a model that calibration alone leaves outside the tolerance.
+
+        With `timed`, a precision of "auto" takes INT8 only if that is measured to be the faster.
+        """
+        tolerance = tolerance_for(None if self.dataset.metric else self.recipe.allowed_drop)
+        return self._quantized(exported, precision, tolerance, deadline, qat, timed)
+
+    def repeat(self, exported: Exported, record: Quantization) -> Candidate:
+        deadline, qat = Deadline(replay=record.expired_checks), Length(steps=record.qat_steps)
+        return self._quantized(exported, record.precision, record.tolerance, deadline, qat, False)
+
+    def at_fastest_precision(self, candidate: Candidate) -> Candidate:
+        """Time INT8 against float, where the choice is ours and had to wait because it needs engines."""
+        waited = self.device.can_run and not self.device.times_quickly
+        if not (waited and self.recipe.precision == "auto" and candidate.compressed.precision == "int8"):
+            return candidate
+        rival = self.quantize(candidate.exported, float_precision(self.target), Deadline(), Length(0))
+        int8_ms, rival_ms = self.time_models([candidate.compressed.model, rival.compressed.model])
+        if int8_ms < rival_ms:
+            return candidate
+        rival.compressed.notes.append(
+            f"Float wins on this model: it takes {rival_ms:.3g} ms, and INT8 {int8_ms:.3g} ms."
+        )
+        return candidate._replace(compressed=rival.compressed, quantization=rival.quantization)
+
+    def batches(self) -> Iterator[Arrays]:
+        return (batch.inputs for batch in self._calibration.batches(PARITY_SAMPLES))
+
+    def save(self, model: onnx.ModelProto) -> Path:
+        if not (path := self._scratch / f"{model_key(model)}.onnx").exists():
+            graph.save(model, path, self.target)
+        return path
+
+    def draft(self, net: Network, precision: str) -> onnx.ModelProto:
+        """Return a model that is as fast as the deployed one will be, made in a moment. Its outputs mean nothing."""
+        return quantize.draft(graph.fit_target(self._traced(net), self.target), self.target, precision)
+
+    def time_models(self, models: Sequence[onnx.ModelProto]) -> list[float]:
+        """Return median latencies on the target, measured side by side."""
+        return list(
+            map(median, self.device.time_models(list(map(self.save, models)), TIMING_SECONDS * len(models)))
+        )
+
+    def engine_parity(self, model: onnx.ModelProto) -> float:
+        with self.device.open(self.save(model), self.recipe.batch_size) as session:
+            return graph.check_parity(
+                "engine", self._outputs(model), session.run(self._samples), ENGINE_TOLERANCE
+            )
+
+    def _simplified(self, model: Network | onnx.ModelProto) -> Exported:
+        parity = {}
+        if isinstance(model, Network):
+            with torch.no_grad():
+                expected = [
+                    tensor.numpy() for tensor in network.flatten(model(*map(torch.tensor, self._samples)))
+                ]
+            model = self._traced(model)
+            parity["export"] = graph.check_parity("export", expected, outputs := self._outputs(model))
+        else:
+            outputs = self._outputs(model)
+        model, notes = graph.simplify(model, self._samples)
+        return Exported(
+            model, parity | {"simplify": graph.check_parity("simplify", outputs, self._outputs(model))}, notes
+        )
+
+    def _quantized(
+        self,
+        exported: Exported,
+        precision: str,
+        tolerance: float,
+        deadline: Deadline,
+        qat: Length,
+        timed: bool,
+    ) -> Candidate:
+        started, qat_steps = self.stopwatch.elapsed, list[int]()
+
+        def train(graphs: quantize.QatGraphs) -> onnx.ModelProto | None:
+            # The first calibration samples judge the result, so they are not trained on.
+            rest, _ = self.dataset.train.partition(REFERENCE_SAMPLES, self.recipe.seed)
+            length = qat._replace(seconds=qat.seconds - (self.stopwatch.elapsed - started))
+            if length.is_empty or not len(rest):
+                return None
+            model, qat_steps[:] = train_quantized(graphs, rest, self.dataset.task, length, self.recipe.seed)
+            return model
+
+        with self.stopwatch.step("quantize"):
+            compressed = quantize.compress(
+                exported.model,
+                self.target,
+                self.batches,
+                precision=precision,
+                keep_float=self.recipe.keep_float,
+                time_models=self.time_models if timed else None,
+                deadline=deadline,
+                train=train,
+                tolerance=tolerance,
+            )
+        record = Quantization(
+            precision=compressed.precision,
+            tolerance=tolerance,
+            expired_checks=tuple(deadline.expired_checks),
+            qat_steps=tuple(qat_steps),
+        )
+        return Candidate(exported, compressed, record, self.stopwatch.elapsed - started)
+
+    def _traced(self, net: Network) -> onnx.ModelProto:
+        return graph.export(net, network.example_inputs(net, self.recipe.batch_size), self.target.opset)
+
+    def _outputs(self, model: onnx.ModelProto) -> Arrays:
+        return graph.Runner(model)(self._samples)

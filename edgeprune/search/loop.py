@@ -1,0 +1,137 @@
+"""The search: each round prunes a candidate to the goal's next aim, fine-tunes it, deploys it and measures it."""
+
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from edgeprune import progress
+from edgeprune.cache import Cache
+from edgeprune.clock import Deadline
+from edgeprune.deploy.candidate import Candidate
+from edgeprune.prune.analysis import Student
+from edgeprune.search.goals import MIN_STEP, AccuracyGoal, Point, SpeedGoal
+from edgeprune.search.latency import LatencyModel
+from edgeprune.search.proposals import Proposal, Proposer
+from edgeprune.search.rounds import Rounds
+from edgeprune.tasks import Drop
+from edgeprune.training.loop import Length
+
+ROUND_COST = 3  # A round needs this many times its overhead, so that most of the time goes to training.
+TRIAL_FRACTION = (
+    0.04  # Of the training left, for each rung of successive halving; five rounds spend under a third.
+)
+MIN_TRIAL_STEPS = 16  # Fewer steps are all warm-up, and rank proposals no better than no training does.
+CORRECTIONS = 3  # Each takes most of the error out of a speed goal's aim, and costs a timing.
+KEPT_CANDIDATES = 10  # Two whole searches. Each one that is kept is loaded into memory.
+
+
+@dataclass
+class Search:
+    goal: AccuracyGoal | SpeedGoal
+    rounds: Rounds
+    latency: LatencyModel
+    deploy: Callable[[Student, bool], Candidate]  # It is told whether the round is the last.
+    measure_drop: Callable[[Candidate], Drop]
+    deploy_seconds: float  # What those two took for the latest candidate.
+    calibrates: bool  # Whether timings are cheap enough to spend on fitting the latency model.
+    candidates: list[Candidate] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+
+    def run(self, kept: Cache) -> None:
+        """Fill `candidates`, starting with those that earlier searches left in `kept`."""
+        stopwatch, keys = self.rounds.budget.stopwatch, kept.get(list[str]) or []
+        name = self.rounds.cache.call(str, lambda: uuid.uuid4().hex)
+        self.rounds.cache = self.rounds.cache.within(name)
+        for key in keys:
+            if not key.startswith(name) and (candidate := kept.within(key).get(Candidate)):
+                self._add(candidate._replace(finished_at=0), "From an earlier build")
+        index, count = 0, 1
+        while index < count:
+            count = self.rounds.cache.within(index, "count").call(int, partial(self._round_count, index))
+            key = f"{name} {index}"
+            if not (candidate := kept.within(key).get(Candidate)):
+                student = self._round(index, count)
+                started = stopwatch.elapsed
+                candidate = self.deploy(student, index + 1 == count)
+                kept.within(key).put(Candidate, candidate)
+                kept.put(list[str], keys := [*keys, key][-KEPT_CANDIDATES:])
+                self.rounds.cache.within(index).within("trained").drop()
+                self.measure_drop(candidate)
+                self.deploy_seconds = stopwatch.elapsed - started
+            self._add(candidate, f"Round {(index := index + 1)}")
+
+    def _add(self, candidate: Candidate, title: str) -> None:
+        assert candidate.student
+        if self.latency.measures:
+            self.latency.observe(candidate.student.net, candidate.speedup)
+        self.candidates.append(candidate)
+        self.points.append(Point(candidate.speedup, drop := self.measure_drop(candidate)))
+        estimated = "" if self.latency.measures else " (estimated)"
+        progress.say(
+            f"{title}: {candidate.speedup:.2f}x the unpruned speed{estimated}, a drop of {drop} on val."
+        )
+
+    def _round_count(self, index: int) -> int:
+        """Return the rounds that there will be in all, as far as the time left tells."""
+        affordable = self.rounds.budget.left().seconds / (ROUND_COST * self._overhead())
+        if self.calibrates and not index:
+            proposer = self._proposer(self.rounds.pruner.dense)
+            self.latency.speedups(list(proposer.calibration_networks(round(min(affordable, 5)) + 1)))
+        return round(min(index + max(affordable, 1), self.goal.max_rounds))
+
+    def _overhead(self) -> float:
+        """Analysing and proposing take about half as long as deploying and scoring, which are measured."""
+        return 1.5 * self.deploy_seconds + 1e-9
+
+    def _round(self, index: int, count: int) -> Student:
+        """Later rounds train for longer, since they are the ones whose candidates are deployed."""
+        later_seconds = self.deploy_seconds + (count - index - 1) * self._overhead()
+        start = partial(self._start, index + 1 == count)
+        return self.rounds.run(index, range(1, count + 1), start, later_seconds)
+
+    def _start(self, last: bool) -> Student:
+        pruner, budget = self.rounds.pruner, self.rounds.budget.without(self.deploy_seconds)
+        move = self.goal.next_move(self.points, last, budget.trains)
+        parent = None if move.parent is None else self.candidates[move.parent]
+        student = (parent and parent.student) or pruner.dense
+        fraction = (parent.speedup if parent else 1) / move.speedup
+        if fraction >= 1:
+            return student
+        proposer = self._proposer(student)
+        fraction = proposer.moderated(fraction) if isinstance(self.goal, AccuracyGoal) else fraction
+        if last and isinstance(self.goal, SpeedGoal):
+            student = self._corrected(proposer, proposer.ranked(fraction)[0], move.speedup)
+        else:
+            length = Length(budget.left().seconds / fraction, budget.epochs).part(TRIAL_FRACTION)
+            epochs = pruner.trainer.epochs_in(length, student.net)
+            trials = int(epochs * pruner.trainer.config().steps_per_epoch / MIN_TRIAL_STEPS)
+            proposals = proposer.ranked(fraction, self.latency.measures, for_trials=trials > 1)
+            student = self._halved([one.student for one in proposals[: max(trials, 1)]], epochs)
+        # A refit gains nothing where fine-tuning follows.
+        return pruner.repair(student, Deadline(budget.left().seconds / 2)) if not budget.trains else student
+
+    def _proposer(self, parent: Student) -> Proposer:
+        return Proposer(self.rounds.pruner, parent, self.latency, self.rounds.budget.trains)
+
+    def _halved(self, students: list[Student], epochs: float) -> Student:
+        """Successive halving: share the epochs among the students, and go on with the better half."""
+        pruner, trainer = self.rounds.pruner, self.rounds.pruner.trainer
+        while len(students) > 1:
+            length, settings = Length(epochs=epochs / len(students)), self.rounds.settings(students[0])
+            trained = (pruner.fine_tune(student, length, settings) for student in students)
+            students = sorted(trained, key=lambda student: trainer.loss(student.net))[: len(students) // 2]
+        return students[0]
+
+    def _corrected(self, proposer: Proposer, proposal: Proposal, aim: float) -> Student:
+        """Time the whole model and prune again, until it lands within half a MIN_STEP of the aim."""
+        tried = [(proposal, self.latency.speedups([proposal.student.net])[0])]
+        while len(tried) <= CORRECTIONS and abs(math.log(tried[-1][1] / aim)) > math.log(MIN_STEP) / 2:
+            fraction = proposal.fraction * tried[-1][1] / aim
+            if (proposal := proposer.at(proposal.variant, fraction)).fraction > fraction:
+                proposal = proposer.ranked(fraction)[0]
+            if any(proposal.fraction == earlier.fraction for earlier, _ in tried):
+                break
+            tried.append((proposal, self.latency.speedups([proposal.student.net])[0]))
+        return max(tried, key=lambda pair: (min(pair[1], aim / math.sqrt(MIN_STEP)), -pair[1]))[0].student

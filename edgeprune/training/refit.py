@@ -1,0 +1,173 @@
+"""Repair without training: refit each layer, in order, so that the pruned network tracks the dense one.
+
+A layer's inputs X come from the pruned network as repaired so far, and its targets Y from the dense one.
+The change to its weights is the ridge regression of Y minus its present outputs on X.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from edgeprune import progress
+from edgeprune.clock import Deadline
+from edgeprune.data import Split
+from edgeprune.network.core import Network, annotate, args_of, moved, op_name, shape_of, tensor_of
+from edgeprune.network.layers import bias_of, channel_axis, is_dense, is_shared, layers_of, set_layer
+from edgeprune.training.hardware import CPU, autocast, batch_size_for, gram, placed, to_tensors
+
+MAX_UNKNOWNS = 6000  # For each output channel. A wider layer has only its bias refitted.
+ROWS_PER_UNKNOWN = 12
+MIN_ROWS, MIN_BATCHES = 8192, 4
+MAX_HELD_BYTES = 1 << 30  # Activations kept between layers; batches past this are computed again.
+
+
+class _Cursor(fx.Interpreter):
+    """One batch's way through a network, run only as far as has been asked."""
+
+    def __init__(self, net: Network, inputs: Sequence[Tensor]) -> None:
+        super().__init__(net)
+        self.args_iter = iter(inputs)
+        self.ahead = iter(net.graph.nodes)
+        self.last: fx.Node | None = None
+
+    def through(self, stop: fx.Node) -> Any:
+        """Run up to and including `stop`, and return its value."""
+        with autocast():
+            while self.last is None or self.last < stop:
+                for spent in self.user_to_last_uses.get(self.last, ()) if self.last else ():
+                    self.env.pop(spent, None)
+                self.last = next(self.ahead)
+                if self.last.op != "get_attr":
+                    self.env[self.last] = self.run_node(self.last)
+        return self.env.get(stop)
+
+    def map_nodes_to_values(self, args: Any, n: fx.Node) -> Any:
+        # Weights are read late, since they change while the cursor waits.
+        return fx.map_arg(args, lambda node: self.run_node(node) if node.op == "get_attr" else self.env[node])
+
+    def held_bytes(self) -> int:
+        return sum(value.nbytes for value in self.env.values() if isinstance(value, Tensor))
+
+
+@torch.no_grad()
+def refit(
+    pruned: Network,
+    dense: Network,
+    kept: Mapping[str, Tensor],
+    split: Split,
+    deadline: Deadline | None = None,
+) -> Network:
+    """`kept` marks, by node name, which of the dense layer's output channels the pruned layer still has."""
+    net, dense, size = placed(pruned), placed(dense), batch_size_for(dense)
+    originals = {node.name: node for node in dense.graph.nodes}
+    layers = [
+        node
+        for node in layers_of(net)
+        if is_dense(node) and not is_shared(net, node) and node.name in originals
+    ]
+    for node in layers:
+        set_layer(net, node, tensor_of(net, node.args[1]), bias_of(net, node))
+    batches = np.array_split(np.arange(len(split)), math.ceil(len(split) / size))
+    held: dict[int, tuple[_Cursor, _Cursor]] = {}
+    with progress.bar("Refitting", len(layers)) as report:
+        for done, node in enumerate(takewhile(lambda _: not (deadline and deadline.passed()), layers)):
+            regression = _Regression(net, node, len(batches[0]), len(batches))
+            for index in range(regression.batches):
+                if index not in held:
+                    inputs = to_tensors(split.batch(batches[index]).inputs)
+                    held[index] = _Cursor(net, inputs), _Cursor(dense, inputs)
+                regression.add(*_sample(node, originals, kept[node.name], *held[index]))
+                if sum(cursor.held_bytes() for pair in held.values() for cursor in pair) > MAX_HELD_BYTES:
+                    del held[index]
+            set_layer(net, node, *regression.solve())
+            report(done + 1)
+    return annotate(moved(net, CPU))
+
+
+def _sample(
+    node: fx.Node, originals: Mapping[str, fx.Node], kept: Tensor, ours: _Cursor, theirs: _Cursor
+) -> tuple[Tensor, Tensor]:
+    """The layer's input, and the output wanted of it. Before a sum, that also recovers what the shortcut has lost."""
+    ours.through(node.prev)
+    wanted, shortcut = theirs.through(originals[node.name]), _shortcut(node, ours)
+    their_shortcut = _shortcut(originals[node.name], theirs)
+    if shortcut is None or their_shortcut is None:
+        shortcut = their_shortcut = wanted.new_zeros(())
+    channels = kept.nonzero()[:, 0].to(wanted.device)
+    wanted = (wanted.float() + their_shortcut).movedim(channel_axis(node), -1)[..., channels]
+    return ours.env[args_of(node)[0]], wanted.movedim(-1, channel_axis(node)) - shortcut
+
+
+def _shortcut(node: fx.Node, cursor: _Cursor) -> Tensor | None:
+    """What is added to this layer's output, if nothing else reads that and it has been computed."""
+    total, *others = node.users
+    operands = [operand for operand in total.all_input_nodes if operand is not node]
+    if others or op_name(total) != "add" or total.kwargs or len(operands) != 1:
+        return None
+    return cursor.env.get(operands[0]) if operands[0].meta.get("shape") == shape_of(node) else None
+
+
+class _Regression:
+    def __init__(self, net: Network, node: fx.Node, batch_size: int, batches: int) -> None:
+        self.node, self.generator = node, torch.Generator().manual_seed(0)
+        self.weight, self.bias = tensor_of(net, node.args[1]).detach(), bias_of(net, node)
+        self.matrix = self.weight.movedim(1, -1).flatten(1)  # Columns ordered as `_patches` orders them.
+        unknowns = self.matrix.shape[1]
+        rows = max(MIN_ROWS, ROWS_PER_UNKNOWN * unknowns)
+        positions = batch_size * math.prod(shape_of(node)) // len(self.weight)
+        self.batches = min(batches, max(MIN_BATCHES, math.ceil(rows / positions)))
+        self.rows_per_batch = math.ceil(rows / self.batches)
+        self.rows = 0
+        self.solvable = unknowns <= MAX_UNKNOWNS
+        self.xx: Any = 0
+        self.xe: Any = 0
+        self.x_sum: Any = 0
+        self.e_sum: Any = 0
+
+    def add(self, inputs: Tensor, wanted: Tensor) -> None:
+        y = wanted.movedim(channel_axis(self.node), -1)
+        count = y.numel() // y.shape[-1]
+        chosen = torch.randperm(count, generator=self.generator)[: self.rows_per_batch].to(y.device)
+        places = torch.unravel_index(chosen, y.shape[:-1])
+        x = _patches(self.node, inputs)[places].flatten(1).float()
+        error = y[places].float() - torch.addmm(self.bias, x, self.matrix.T)
+        self.rows += len(x)
+        self.x_sum += x.sum(0)
+        self.e_sum += error.sum(0)
+        if self.solvable:
+            self.xx += gram(x)
+            self.xe += x.T @ error
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        x_mean, e_mean = self.x_sum / self.rows, self.e_sum / self.rows
+        if not self.solvable:
+            return self.weight, self.bias + e_mean
+        covariance = self.xx / self.rows - torch.outer(x_mean, x_mean)
+        variance = covariance.diagonal()
+        ridge = 0.005 + len(variance) / self.rows / 2
+        # The second part holds back inputs that seldom fire, whose variance in a sample says little.
+        variance += (
+            ridge * (variance + variance.mean()) + 1e-4 * (self.xx.diagonal().mean() / self.rows) + 1e-12
+        )
+        cross = self.xe / self.rows - torch.outer(x_mean, e_mean)
+        factor, failed = torch.linalg.cholesky_ex(covariance)
+        change = torch.zeros_like(cross.T) if failed else torch.cholesky_solve(cross, factor).T
+        weight = self.weight + change.reshape(self.weight.movedim(1, -1).shape).movedim(-1, 1)
+        return weight, self.bias + e_mean - change @ x_mean
+
+
+def _patches(node: fx.Node, inputs: Tensor) -> Tensor:
+    """A view of what each output position reads: [batch, *positions, *kernel, channels]."""
+    if op_name(node) == "linear":
+        return inputs
+    kernel = shape_of(args_of(node)[1])[2:]
+    strides, padding, dilations = (list(value) * (len(kernel) // len(value)) for value in args_of(node)[3:6])
+    view = torch.nn.functional.pad(inputs, [amount for amount in reversed(padding) for _ in range(2)])
+    for axis, (size, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
+        view = view.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    return view.movedim(1, -1)
