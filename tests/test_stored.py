@@ -11,6 +11,7 @@ import edgeprune
 from edgeprune.data import Preprocess
 from edgeprune.data.preprocess import read_preprocess
 from edgeprune.harness import BenchResult
+from edgeprune.plan import read_plan
 from edgeprune.recipe import load_recipe
 from edgeprune.records import read_report
 
@@ -35,6 +36,7 @@ def test_a_pruned_model_gives_the_outputs_that_it_gave():
     "name, read",
     [
         ("report.json", lambda path: read_report(path.parent)),
+        ("plan.json", read_plan),
         ("bench.json", lambda path: BenchResult.model_validate_json(path.read_bytes())),
         ("preprocess.json", lambda path: Preprocess.model_validate_json(path.read_bytes())),
     ],

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 LAYERS_SHOWN = 15
 
 Host = Annotated[str | None, Option(help="Measure on this board over ssh, as NAME or USER@NAME.")]
-Data = Annotated[str | None, Option(help="Score accuracy on this data's held-out split.")]
+Data = Annotated[str | None, Option(help="Score accuracy on this data's val split.")]
 Fps = Annotated[float | None, Option(help="Pace the runs at this camera rate, not back to back.")]
 Json = Annotated[Path | None, Option(help="Write the result, with its raw samples, to this file.")]
 

@@ -45,7 +45,7 @@ def command(
     precision: Annotated[str | None, option("NAME", "auto, int8, fp16 or fp32.", "auto")] = None,
     keep_float: Annotated[list[str] | None, option("PATTERN", "Layers not to quantize. Repeatable.")] = None,
     batch_size: Annotated[int | None, option("N", "The deployed model's batch size.", "1")] = None,
-    previews: Annotated[bool | None, Option(help="Show four held-out images in the report.")] = None,
+    previews: Annotated[bool | None, Option(help="Show four images of val in the report.")] = None,
     weights: shared.Weights = None,
     input_size: shared.InputSize = None,
     mean: shared.Mean = None,

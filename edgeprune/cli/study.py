@@ -18,7 +18,7 @@ def command(
         str | None, option("FRACTIONS", "Of the weights to zero, in place of --ratio.")
     ] = None,
     seeds: Annotated[int | None, option("N", "How many times to repeat, from --seed up.", "3")] = None,
-    samples: Annotated[int | None, option("N", "Score on this many held-out samples.", "all")] = None,
+    samples: Annotated[int | None, option("N", "Score on this many samples of val.", "all")] = None,
     margin: Annotated[float | None, option("POINTS", "A difference within this is a tie.", "0.5")] = None,
     rewind: Annotated[
         float | None, option("FRACTION", "How far into training a ticket goes back to.", "0")

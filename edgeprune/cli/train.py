@@ -37,5 +37,5 @@ def command(
         score = train(**options)
     if not launch.helps(distributed is not False):
         print_lines(
-            [f"{score.value:.1f} {score.metric} on {score.count} held-out samples. The model is in {out}."]
+            [f"{score.value:.1f} {score.metric} on {score.count} samples of val. The model is in {out}."]
         )

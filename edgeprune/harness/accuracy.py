@@ -1,4 +1,4 @@
-"""A model's score on the held-out data, from its outputs on the device."""
+"""A model's score on validation data, from its outputs on the device."""
 
 import hashlib
 from contextlib import ExitStack

@@ -24,9 +24,8 @@ from edgeprune.training.objective import TrainingConfig
 from edgeprune.training.recalibrate import recalibrate
 
 DEFAULT_EPOCHS = 10  # Enough to fine-tune, and to bring a small network from scratch near its best.
-TRIAL_BATCHES = (
-    4  # These rank learning rates, which differ widely. The final statistics get four times as many.
-)
+# These rank learning rates, which differ widely. The final statistics get four times as many.
+TRIAL_BATCHES = 4
 
 
 @torch.random.fork_rng(devices=[])

@@ -9,18 +9,15 @@ from edgeprune.recipe import Recipe
 from edgeprune.report import gathering
 from edgeprune.training.loop import Length
 
-SCORING_FRACTION = (
-    0.15  # The most for the baseline's pass over a sample. Candidates are several times quicker.
-)
+# The most for the baseline's pass over a sample. Candidates are several times quicker.
+SCORING_FRACTION = 0.15
 MIN_SAMPLES = 500  # Fewer leave a top-1 drop uncertain by several points.
-QUANTIZING_FRACTION = (
-    0.08  # For calibration and its remedies, and as much again for QAT where those fall short.
-)
+# For calibration and its remedies, and as much again for QAT where those fall short.
+QUANTIZING_FRACTION = 0.08
 QUANTIZING_SECONDS = 20  # With less, a hard model stays in float, which costs more than training could win.
 QAT = Length(seconds=60, epochs=10)  # It moves weights by less than a quantization step, and so settles soon.
-DEFAULT_EPOCHS = (
-    12  # Of the dense model. A third goes to scoring and deploying, and a pruned model needs the rest.
-)
+# Of the dense model. A third goes to scoring and deploying, and a pruned model needs the rest.
+DEFAULT_EPOCHS = 12
 MAX_DEFAULT_SECONDS = 1800  # Nobody should wait longer without having asked to.
 PRUNED_COST = 0.4  # Scoring a mildly pruned INT8 model takes about this fraction of the baseline's time.
 

@@ -1,4 +1,4 @@
-"""This process's part in a run that torchrun started. torch is imported only if there is a team."""
+"""This process's part in a run that torchrun started. torch is imported only if there are other processes."""
 
 import os
 from collections.abc import Callable
@@ -10,18 +10,18 @@ from edgeprune.recipe import Job
 Result = TypeVar("Result")
 
 
-def in_team(distributed: bool) -> bool:
+def under_torchrun(distributed: bool) -> bool:
     return distributed and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def helps(distributed: bool) -> bool:
     """Whether another process leads. This one then writes nothing, gives no verdict and touches no device."""
-    return in_team(distributed) and os.environ["RANK"] != "0"
+    return under_torchrun(distributed) and os.environ["RANK"] != "0"
 
 
 def run(job: Job, dataset: Dataset, lead: Callable[[], Result] | None) -> Result:
     """Every process gets what `lead` returns in the first."""
-    if lead and not in_team(job.distributed):
+    if lead and not under_torchrun(job.distributed):
         return lead()
     from edgeprune.training import distributed
 

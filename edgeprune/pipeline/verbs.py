@@ -59,7 +59,7 @@ def build(recipe: Keys = None, **options: Any) -> Report:
 
 
 def train(**options: Any) -> Score:
-    """Fit a baseline, from scratch or from pretrained weights, and score it on the held-out split."""
+    """Fit a baseline, from scratch or from pretrained weights, and score it on val."""
     stopwatch = Stopwatch()
     asked = validated(
         Training, {key: value for key, value in options.items() if value is not None}, "Options"

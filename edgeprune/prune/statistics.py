@@ -53,7 +53,7 @@ def gather(
 ) -> Statistics:
     """`probe` maps outputs to a random scalar whose gradient has the loss's curvature as its covariance.
 
-    In a team, `batches` gives each process its own.
+    Under torchrun, `batches` gives each process its own.
     """
     torch.manual_seed(seed + distributed.rank())
     net = placed_for_gradients(net)

@@ -81,12 +81,12 @@ def patch_of(net: Network) -> int | None:
 
 
 def fitted_stem(net: Network, site: Site, batches: Iterable[Sequence[Tensor]]) -> Stem:
-    front = clone(net)
-    front.graph.output_node().args = ((working_image(front), _node(front, site.end)),)
-    front, pairs, cells = placed_to_run(annotate(front)), [], math.prod(shape_of(_node(net, site.end))[2:])
+    prefix = clone(net)
+    prefix.graph.output_node().args = ((working_image(prefix), _node(prefix, site.end)),)
+    prefix, pairs, cells = placed_to_run(annotate(prefix)), [], math.prod(shape_of(_node(net, site.end))[2:])
     for inputs in batches:
         with torch.no_grad(), autocast():
-            pairs.append(front(*inputs))
+            pairs.append(prefix(*inputs))
         if len(pairs) * len(inputs[0]) * cells >= HELD_CELLS:
             break
     images, values = map(torch.cat, zip(*pairs, strict=True))

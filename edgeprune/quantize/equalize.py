@@ -56,14 +56,14 @@ class _Region:
 
 
 def equalize(
-    proto: onnx.ModelProto, target: Target, batches: Iterable[Arrays], harmful: Collection[str]
+    proto: onnx.ModelProto, target: Target, batches: Iterable[Arrays], sensitive: Collection[str]
 ) -> onnx.ModelProto:
-    """The same function, evened out wherever that is free, and around the `harmful` tensors at any cost."""
+    """The same function, evened out wherever that is free, and around the `sensitive` tensors at any cost."""
     model = unpack(proto)
     regions = [
         region
         for region in map(_region, model.graph)
-        if region and (not region.exits or any(value.name in harmful for value in region.values))
+        if region and (not region.exits or any(value.name in sensitive for value in region.values))
     ]
     axes = {name: region.axis for region in regions for name in (region.start, *region.watched())}
     if not axes:

@@ -23,7 +23,7 @@ from edgeprune.target import Target
 # Within this fraction of the tolerated error, no more time is spent.
 _EASY = 0.6
 # A tensor is worth slowing the model for if it alone gives this fraction of the tolerated error.
-_HARMFUL = 0.2
+_SENSITIVE = 0.2
 _RETUNED_TENSORS = 6
 # Moving one value through memory takes about as long as this many multiply-accumulates.
 _MACS_PER_VALUE = 50
@@ -89,16 +89,16 @@ class Tuner:
         placement = place(unpack(calibrated.prepared).graph, self.target, calibrated.in_float)
         names = sorted({name for group in groups(placement).values() for name in group})
         trials = {name: (name, self._params(calibrated.ranges[name])) for name in names}
-        with progress.bar("Finding what INT8 harms"):
+        with progress.bar("Measuring sensitivity"):
             damage = self.reference.damage(calibrated.prepared, trials, 8, self.deadline.part(0.4))
         return dict(sorted(damage.items(), key=lambda entry: -entry[1]))
 
     def _equalized(self, calibrated: Calibrated) -> Calibrated:
         damage = self._damage(calibrated) if calibrated.error > self.tolerance else {}
-        harmful = {name for name, error in damage.items() if error > _HARMFUL * self.tolerance}
+        sensitive = {name for name, error in damage.items() if error > _SENSITIVE * self.tolerance}
         plain = passes.plain(calibrated.source, self.target.opset)
         evened = self._calibrated(
-            equalize(plain, self.target, self.reference.samples, harmful), calibrated.in_float
+            equalize(plain, self.target, self.reference.samples, sensitive), calibrated.in_float
         )
         if not self._wants_better(evened, self.tolerance * _EASY):
             return evened
@@ -108,7 +108,7 @@ class Tuner:
         )
 
     def _retuned(self, calibrated: Calibrated, damage: Mapping[str, float]) -> Calibrated:
-        """The worst tensors each take the range that does the outputs least harm."""
+        """The worst tensors each take the range that changes the outputs least."""
         spans = {
             (name, method): calibrated.statistics.range(name, method, self.target)
             for name in list(damage)[:_RETUNED_TENSORS]

@@ -13,13 +13,12 @@ MARGIN = 0.7  # Standard errors kept in hand, since choosing the fastest that pa
 MAX_MARGIN = 0.75  # Of the allowed drop. With all of it, a small val would pass no model, however exact.
 MAX_STEP = 2  # The most speed-up that one round adds. Importance scores are local, and mislead past this.
 MIN_STEP = 1.05  # A smaller speed-up is lost in the timing noise, and not worth any damage.
-NEAR_MISS = (
-    0.8  # Training twice as long takes about a quarter off a drop, which brings such a miss within the goal.
-)
+# Training twice as long takes about a quarter off a drop, which brings such a miss within the goal.
+NEAR_MISS = 0.8
 SPEED_MARGIN = 1.045  # A speed goal is aimed just past, so that it holds when it is measured again.
 
 
-class Point(NamedTuple):
+class Measured(NamedTuple):
     speedup: float
     drop: Drop
 
@@ -29,7 +28,7 @@ class Move(NamedTuple):
     speedup: float  # If this is the parent's own, the parent is only trained further.
 
 
-_DENSE = Point(1, Drop(0, 0, 0, 0))
+_DENSE = Measured(1, Drop(0, 0, 0, 0))
 
 
 class AccuracyGoal(NamedTuple):
@@ -38,7 +37,7 @@ class AccuracyGoal(NamedTuple):
     allowed: float
     max_rounds: int = 5  # Steps of up to MAX_STEP then reach past any speed-up that is seen in practice.
 
-    def next_move(self, points: Sequence[Point], last: bool, trains: bool) -> Move:
+    def next_move(self, points: Sequence[Measured], last: bool, trains: bool) -> Move:
         if not points:
             return Move(None, math.sqrt(MAX_STEP) if last else MAX_STEP)
         safe = max(self._safe(points), key=lambda n: (points[n].speedup, n), default=None)
@@ -60,7 +59,7 @@ class AccuracyGoal(NamedTuple):
         trains_on = trains and not last and safe is not None and step < MIN_STEP
         return Move(safe, low.speedup * (1 if trains_on else max(step, MIN_STEP)))
 
-    def ranked(self, points: Sequence[Point]) -> list[int]:
+    def ranked(self, points: Sequence[Measured]) -> list[int]:
         """List the candidates with their margin, fastest first; then, if val resolves the goal, others within it."""
         safe = sorted(self._safe(points), key=lambda n: -points[n].speedup)
         within = [
@@ -70,7 +69,7 @@ class AccuracyGoal(NamedTuple):
         ]
         return safe + sorted(within, key=lambda n: points[n].drop.smoothed)
 
-    def _safe(self, points: Sequence[Point]) -> list[int]:
+    def _safe(self, points: Sequence[Measured]) -> list[int]:
         return [n for n, one in enumerate(points) if one.speedup > 1 and self._headroom(one.drop) >= 1 - 1e-9]
 
     def _headroom(self, drop: Drop) -> float:
@@ -95,13 +94,13 @@ class SpeedGoal(NamedTuple):
     speedup: float
     max_rounds: int = 2  # One round to choose the resolution and the stem, and one to land on the goal.
 
-    def next_move(self, points: Sequence[Point], last: bool, trains: bool) -> Move:
+    def next_move(self, points: Sequence[Measured], last: bool, trains: bool) -> Move:
         aim = (self.speedup * SPEED_MARGIN) ** (1 if last else 0.75)
         slower = [n for n, one in enumerate(points) if trains and 1 < one.speedup <= aim * MIN_STEP]
         parent = max(slower, key=lambda n: (points[n].speedup, n), default=None)
         return Move(parent, aim if parent is None or points[parent].speedup < aim else points[parent].speedup)
 
-    def ranked(self, points: Sequence[Point]) -> list[int]:
+    def ranked(self, points: Sequence[Measured]) -> list[int]:
         """Return the most accurate candidate that is fast enough, or else the fastest."""
         return sorted(
             range(len(points)), key=lambda n: (-min(points[n].speedup, self.speedup), points[n].drop.smoothed)

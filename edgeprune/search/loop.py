@@ -11,7 +11,7 @@ from edgeprune.cache import Cache
 from edgeprune.clock import Deadline
 from edgeprune.deploy.candidate import Candidate
 from edgeprune.prune.analysis import Student
-from edgeprune.search.goals import MIN_STEP, AccuracyGoal, Point, SpeedGoal
+from edgeprune.search.goals import MIN_STEP, AccuracyGoal, Measured, SpeedGoal
 from edgeprune.search.latency import LatencyModel
 from edgeprune.search.proposals import Proposal, Proposer
 from edgeprune.search.rounds import Rounds
@@ -19,9 +19,8 @@ from edgeprune.tasks import Drop
 from edgeprune.training.loop import Length
 
 ROUND_COST = 3  # A round needs this many times its overhead, so that most of the time goes to training.
-TRIAL_FRACTION = (
-    0.04  # Of the training left, for each rung of successive halving; five rounds spend under a third.
-)
+# Of the training left, for each rung of successive halving; five rounds spend under a third.
+TRIAL_FRACTION = 0.04
 MIN_TRIAL_STEPS = 16  # Fewer steps are all warm-up, and rank proposals no better than no training does.
 CORRECTIONS = 3  # Each takes most of the error out of a speed goal's aim, and costs a timing.
 KEPT_CANDIDATES = 10  # Two whole searches. Each one that is kept is loaded into memory.
@@ -37,7 +36,7 @@ class Search:
     deploy_seconds: float  # What those two took for the latest candidate.
     calibrates: bool  # Whether timings are cheap enough to spend on fitting the latency model.
     candidates: list[Candidate] = field(default_factory=list)
-    points: list[Point] = field(default_factory=list)
+    points: list[Measured] = field(default_factory=list)
 
     def run(self, kept: Cache) -> None:
         """Fill `candidates`, starting with those that earlier searches left in `kept`."""
@@ -67,19 +66,21 @@ class Search:
         if self.latency.measures:
             self.latency.observe(candidate.student.net, candidate.speedup)
         self.candidates.append(candidate)
-        self.points.append(Point(candidate.speedup, drop := self.measure_drop(candidate)))
+        self.points.append(Measured(candidate.speedup, drop := self.measure_drop(candidate)))
         estimated = "" if self.latency.measures else " (estimated)"
         progress.say(
             f"{title}: {candidate.speedup:.2f}x the unpruned speed{estimated}, a drop of {drop} on val."
         )
 
     def _round_count(self, index: int) -> int:
-        """Return the rounds that there will be in all, as far as the time left tells."""
+        """Return the rounds that there will be in all. A lone round aims blindly, so two are worth a squeeze."""
         affordable = self.rounds.budget.left().seconds / (ROUND_COST * self._overhead())
+        fewest = 2 if affordable >= 1 and not index else 1
+        count = round(min(index + max(affordable, fewest), self.goal.max_rounds))
         if self.calibrates and not index:
-            proposer = self._proposer(self.rounds.pruner.dense)
-            self.latency.speedups(list(proposer.calibration_networks(round(min(affordable, 5)) + 1)))
-        return round(min(index + max(affordable, 1), self.goal.max_rounds))
+            networks = self._proposer(self.rounds.pruner.dense).calibration_networks(count + 1)
+            self.latency.speedups(list(networks))
+        return count
 
     def _overhead(self) -> float:
         """Analysing and proposing take about half as long as deploying and scoring, which are measured."""

@@ -26,7 +26,7 @@ from edgeprune.training import distributed, loop
 from edgeprune.training.objective import AMPLE_EPOCHS
 from edgeprune.training.recalibrate import recalibrate
 from edgeprune.training.refit import refit
-from edgeprune.training.trainer import Settings, Trainer
+from edgeprune.training.trainer import Hyperparameters, Trainer
 
 STATISTICS_BATCHES = 10  # A few hundred images give each layer's covariance many rows for every channel.
 REFIT_BATCHES = 48  # A refit has an unknown for every weight, so its last layers need more.
@@ -136,7 +136,11 @@ class Pruner:
         return choose_masks(student.net, step.amount, self.recipe.scope, self.recipe.exclude)
 
     def fine_tune(
-        self, student: Student, length: loop.Length, settings: Settings, checkpoints: Cache | None = None
+        self,
+        student: Student,
+        length: loop.Length,
+        settings: Hyperparameters,
+        checkpoints: Cache | None = None,
     ) -> Student:
         train = partial(loop.fit, length=length, rate=settings.learning_rate, checkpoints=checkpoints)
         return student if length.is_empty else self._trained(student, train, *settings[1:])

@@ -10,9 +10,8 @@ from edgeprune.prune.analysis import Student
 from edgeprune.search.rounds import Rounds
 from edgeprune.training.loop import Length
 
-REPAIR_FRACTION = (
-    0.3  # The most of the time for a refit, or for slimming, where fine-tuning is still to come.
-)
+# The most of the time for a refit, or for slimming, where fine-tuning is still to come.
+REPAIR_FRACTION = 0.3
 
 
 def prune_to_ratio(rounds: Rounds) -> Student:

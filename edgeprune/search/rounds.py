@@ -11,7 +11,7 @@ from edgeprune.prune.analysis import Student
 from edgeprune.search.pruner import Pruner
 from edgeprune.training.learning_rate import RATE_STEP
 from edgeprune.training.loop import Length
-from edgeprune.training.trainer import Settings
+from edgeprune.training.trainer import Hyperparameters
 
 
 class Budget(NamedTuple):
@@ -41,13 +41,13 @@ class Budget(NamedTuple):
 class Rounds:
     def __init__(self, pruner: Pruner, budget: Budget, cache: Cache) -> None:
         self.pruner, self.budget, self.cache = pruner, budget, cache
-        self._settings: Settings | None = None
+        self._settings: Hyperparameters | None = None
 
-    def settings(self, student: Student) -> Settings:
+    def settings(self, student: Student) -> Hyperparameters:
         """Return the settings for all the rounds, as found on the first student."""
         arguments = student.net, self.budget.left(), self.pruner.seed(student), self.pruner.masks(student)
         find = partial(self.pruner.trainer.settings, *arguments)
-        self._settings = self._settings or self.cache.within("settings").call(Settings, find)
+        self._settings = self._settings or self.cache.within("settings").call(Hyperparameters, find)
         return self._settings
 
     def run(

@@ -33,7 +33,7 @@ MEASURING_SECONDS = 1.5  # For each arm.
 Key = tuple[str, float]  # An arm's name and level.
 
 
-class Pruning(NamedTuple):
+class PrunedArm(NamedTuple):
     net: Network
     unrepaired: Student | None  # The same channels removed and nothing done about it. None for sparsity.
 
@@ -83,7 +83,7 @@ class Lab:
             self.levels = [other for other in self.levels if other != level]
             self.notes.append(f"{self.design.varies.capitalize()} {level:g} is left out. {error}")
 
-    def prune(self, dense: Network, level: float, precision: str, **changes: Any) -> Pruning:
+    def prune(self, dense: Network, level: float, precision: str, **changes: Any) -> PrunedArm:
         """As a build with this recipe would, for that precision's alignment. Every call has the same budget."""
         recipe = self.recipe.model_copy(update={self.design.varies: level, **changes})
         epochs = recipe.epochs if recipe.time_budget else recipe.epochs or 0
@@ -92,9 +92,9 @@ class Lab:
             pruner = Pruner(dense, self.dataset, recipe, self.device.target.alignment[precision])
             student = prune_to_ratio(Rounds(pruner, budget, Cache(None)))
             if not recipe.ratio:
-                return Pruning(student.net, None)
+                return PrunedArm(student.net, None)
             analysis = pruner.analysis(pruner.replay(student.steps[: bool(recipe.bn_sparsity_epochs)]))
-            return Pruning(
+            return PrunedArm(
                 student.net, analysis.pruned(analysis.at_ratio(level, recipe.scope), compensate=False)
             )
 

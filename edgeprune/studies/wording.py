@@ -29,7 +29,7 @@ def method(study: Study) -> str:
     chance = f"{seeds} seeds and " if seeds > 1 else ""
     unresolved = any(contrast.verdict == "unresolved" for contrast in study.contrasts)
     return (
-        f"Brackets are 95% intervals over {chance}{study.samples:,} held-out samples. Differences are paired. "
+        f"Brackets are 95% intervals over {chance}{study.samples:,} validation samples. Differences are paired. "
         f"A tie lies wholly within {study.design.margin:g} points."
         + (" More samples or seeds would narrow what is unresolved." if unresolved else "")
         + (" There was one seed, so what another would change is not counted." if seeds == 1 else "")

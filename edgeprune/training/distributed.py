@@ -1,7 +1,7 @@
 """Work shared among the processes that torchrun starts.
 
 The first process runs the whole build, so that one clock makes every choice. The others wait for it to name
-a function, and then all of them call that at once. With no team, each function here is the plain thing.
+a function, and then all of them call that at once. In a lone process, each function here is the plain thing.
 """
 
 import io
@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 JOINING = timedelta(minutes=10)
 WAITING = timedelta(days=1)  # The first process may be building an engine.
 
-_groups: list[Any] = []  # The team's, while there is one.
+_groups: list[Any] = []  # The process group, while there is one.
 _common: list[Any] = []  # What every process has its own copy of. It is sent as its place in this list.
 
 

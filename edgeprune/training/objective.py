@@ -42,7 +42,7 @@ class TrainingConfig(NamedTuple):
     expected_epochs: float = math.inf  # Of all the training that the network will get.
     first_batch: int = 0  # The steps that it has had already, after which the data go on.
     penalty: Callable[[Network], Tensor] | None = None
-    alone: bool = False  # Whether this process trains by itself, even in a team.
+    alone: bool = False  # Whether this process trains by itself, even under torchrun.
 
     @property
     def processes(self) -> int:

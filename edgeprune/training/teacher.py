@@ -126,7 +126,7 @@ class Teacher:
         margin = -scores.topk(2, dim=1).values.diff(dim=1)[:, 0]
         sure = torch.where(margin >= margin.median(), scores.argmax(1), -1)
 
-        def harmless(augmentation: Augmentation) -> bool:
+        def invariant(augmentation: Augmentation) -> bool:
             seen = torch.cat(
                 [self.answer([augmentation.image(inputs[0])]).outputs[0].argmax(1) for inputs in batches]
             )
@@ -135,7 +135,7 @@ class Teacher:
             return bool((seen == wanted)[judged].float().mean() >= MIN_AGREEMENT)
 
         return AugmentationPolicy(
-            harmless(Augmentation(MAX_SHIFT / 2, -MAX_SHIFT / 2)), harmless(Augmentation(mirrored=True))
+            invariant(Augmentation(MAX_SHIFT / 2, -MAX_SHIFT / 2)), invariant(Augmentation(mirrored=True))
         )
 
 

@@ -26,7 +26,7 @@ MIN_BATCH_SIZE = 8
 STEP_OVERHEAD = 1.5  # The data, the teacher and the optimizer add about half to the network's own passes.
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     learning_rate: float
     expected_epochs: float
     batch_size: int = 0  # By default it is the teacher's.
@@ -52,7 +52,7 @@ class Trainer:
             teacher.task, teacher.split, teacher.policy, size, teacher, weight, expected_epochs, first_batch
         )
 
-    def settings(self, net: Network, length: Length, seed: int, masks: Masks) -> Settings:
+    def settings(self, net: Network, length: Length, seed: int, masks: Masks) -> Hyperparameters:
         """Choose the settings for all of a build's training, which is `length` long and starts from `net`.
 
         Where time cuts it short, it gets smaller batches: further steps then gain more than less noisy ones.
@@ -60,7 +60,7 @@ class Trainer:
         epochs, size = self.epochs_in(length, net), self.teacher.batch_size
         if math.isfinite(length.seconds):
             size = int(min(max(epochs * len(self.teacher.split) / LONG_STEPS, MIN_BATCH_SIZE), size))
-        return Settings(
+        return Hyperparameters(
             fine_tuning_rate(net, self.config(epochs, size), length, self.loss, seed, masks), epochs, size
         )
 

@@ -3,12 +3,12 @@ import math
 import numpy as np
 import pytest
 
-from edgeprune.search.goals import MAX_STEP, AccuracyGoal, Move, Point, SpeedGoal
+from edgeprune.search.goals import MAX_STEP, AccuracyGoal, Measured, Move, SpeedGoal
 from edgeprune.tasks import Drop
 
 
 def point(speedup, points, error=0.1, abandoned=()):
-    return Point(speedup, Drop(points, error, points, error, abandoned))
+    return Measured(speedup, Drop(points, error, points, error, abandoned))
 
 
 def searched(goal, drop_at, trains):

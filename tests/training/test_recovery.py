@@ -17,7 +17,7 @@ from edgeprune.training.distillation import FEATURE_AXES, OutputMatch, leading_a
 from edgeprune.training.loop import Length, Trained
 from edgeprune.training.optimizer import Soap
 from edgeprune.training.teacher import Teacher
-from edgeprune.training.trainer import Settings
+from edgeprune.training.trainer import Hyperparameters
 from tests.nets import Net, conv
 
 
@@ -58,7 +58,7 @@ def test_training_wins_back_what_was_lost(trained, stripes_file, distill_weight)
     student, score = halved(pruner), pruner.trainer._score
     assert pruner.trainer.loss(student.net) > 0.3
     assert (
-        score(pruner.fine_tune(student, Length(epochs=3), Settings(0.02, 3)).net)
+        score(pruner.fine_tune(student, Length(epochs=3), Hyperparameters(0.02, 3)).net)
         > score(pruner.dense.net) - 3
     )
 
@@ -66,7 +66,7 @@ def test_training_wins_back_what_was_lost(trained, stripes_file, distill_weight)
 def test_a_training_that_goes_wrong_gives_back_its_start(trained, stripes_file):
     pruner = pruner_for(trained, stripes_file)
     student = pruner.repair(halved(pruner), Deadline())
-    assert pruner.fine_tune(student, Length(epochs=0.5), Settings(1e3, 0.5)).net is student.net
+    assert pruner.fine_tune(student, Length(epochs=0.5), Hyperparameters(1e3, 0.5)).net is student.net
 
 
 def test_a_short_training_that_overshoots_is_taken_halfway(trained, stripes_file):
@@ -80,7 +80,7 @@ def test_a_short_training_that_overshoots_is_taken_halfway(trained, stripes_file
 def test_masks_hold_through_training(trained, stripes_file):
     pruner = pruner_for(trained, stripes_file, sparsity=0.9)
     sparse = pruner.sparsify(pruner.dense, Sparsify(amount=0.9))
-    tuned = pruner.fine_tune(sparse, Length(epochs=1), Settings(0.02, 1)).net
+    tuned = pruner.fine_tune(sparse, Length(epochs=1), Hyperparameters(0.02, 1)).net
     assert tuned is not sparse.net and pruner.masks(sparse)
     assert all(
         torch.equal(tuned.get_parameter(name) != 0, mask) for name, mask in pruner.masks(sparse).items()
@@ -90,9 +90,9 @@ def test_masks_hold_through_training(trained, stripes_file):
 def test_short_trainings_in_a_row_see_all_of_the_training_data(trained, stripes_file):
     pruner = pruner_for(trained, stripes_file)
     student, memory = halved(pruner), pruner.trainer.teacher._memory
-    student = pruner.fine_tune(student, Length(epochs=0.5), Settings(0.01, 1))
+    student = pruner.fine_tune(student, Length(epochs=0.5), Hyperparameters(0.01, 1))
     assert len(memory) < 500
-    pruner.fine_tune(student, Length(epochs=0.5), Settings(0.01, 1))
+    pruner.fine_tune(student, Length(epochs=0.5), Hyperparameters(0.01, 1))
     assert len(memory) == 800
 
 
