@@ -43,7 +43,7 @@ def test_equalizing_and_preparing_keep_the_function(name):
     module, x = NETS[name](), images()
     model = passes.plain(exported(module, x), CPU.opset)
     evened = equalize(
-        model, CPU, [[x]], harmful={output for node in model.graph.node for output in node.output}
+        model, CPU, [[x]], sensitive={output for node in model.graph.node for output in node.output}
     )
     assert error(passes.prepare(evened, CPU), module, images(seed=1)) < 1e-5
 

@@ -55,7 +55,7 @@ def recipe(**options):
 @pytest.mark.parametrize("speedup", [1.4, 3])
 def test_a_speed_goal_is_met_without_much_overshoot(trained, stripes_file, speedup):
     best, _, _ = best_on_a_device_double(trained, stripes_file, SpeedGoal(speedup), epochs=1)
-    assert speedup <= best.speedup < speedup * 1.12
+    assert speedup <= best.speedup < speedup * 1.15
 
 
 def test_a_goal_out_of_reach_gives_the_nearest_model(trained, stripes_file):

@@ -57,10 +57,8 @@ def test_training_wins_back_what_was_lost(trained, stripes_file, distill_weight)
     pruner = pruner_for(trained, stripes_file, distill_weight=distill_weight)
     student, score = halved(pruner), pruner.trainer._score
     assert pruner.trainer.loss(student.net) > 0.3
-    assert (
-        score(pruner.fine_tune(student, Length(epochs=3), Hyperparameters(0.02, 3)).net)
-        > score(pruner.dense.net) - 3
-    )
+    settings = pruner.trainer.settings(student.net, Length(epochs=3), 0, None)
+    assert score(pruner.fine_tune(student, Length(epochs=3), settings).net) > score(pruner.dense.net) - 3
 
 
 def test_a_training_that_goes_wrong_gives_back_its_start(trained, stripes_file):
