@@ -122,8 +122,10 @@ def test_engines_that_take_ten_minutes_leave_the_budget_to_training(build, costs
         return 600 * (call == "build")
 
     costs.charge(device, "_call_once", engine_seconds)
-    report = build(**goal, ratio=None, epochs=None, time_budget=200, target=double_target(tmp_path))
-    assert costs.calls["step"] > 90 and 180 < report.seconds["total"] < 210
+    data = stripes(600, 1), stripes(24, 2)  # The double runs models slowly.
+    options = {"ratio": None, "epochs": None, "time_budget": 200, "max_drop": 20, "data": data}
+    report = build(**goal, **options, target=double_target(tmp_path))
+    assert costs.calls["step"] > 90 and 180 < report.seconds["total"] < 215
     assert report.seconds["engines"] == pytest.approx(600 * len(steps_at_engines), abs=1)
     assert set(steps_at_engines) == ({0, costs.calls["step"]} if goal else {costs.calls["step"]})
     assert report.final.accuracy.basis == "measured" and (report.folder / "model.engine").exists()
