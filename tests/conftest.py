@@ -41,6 +41,21 @@ def agent_double(monkeypatch):
 
 
 @pytest.fixture
+def on_the_cpu(monkeypatch):
+    """Keeps training off any GPU, which has larger batches, replays steps unseen, and may not repeat to the bit."""
+    import torch
+
+    from edgeprune.training.hardware import best_device
+
+    best_device.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        best_device()
+    yield
+    best_device.cache_clear()
+
+
+@pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Runs the command line in `tmp_path`, and in this process: a new one takes seconds to import torch."""
     from edgeprune import cli

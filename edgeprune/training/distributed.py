@@ -58,12 +58,12 @@ def joined(dataset: Dataset) -> Iterator[None]:
     ours = not dist.is_initialized()
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     try:
         if ours:
-            dist.init_process_group(backend, timeout=JOINING)
-        dist.new_group(timeout=JOINING, backend="gloo")  # Fails in good time if another process never calls.
-        _groups.append(dist.new_group(timeout=WAITING, backend=backend))
+            dist.init_process_group("gloo", timeout=JOINING)
+        # This fails in good time if another process never calls.
+        meeting = dist.new_group(timeout=JOINING, backend="gloo")
+        _groups.append(dist.new_group(timeout=WAITING, backend=_backend(meeting)))
     except RuntimeError as error:
         raise DeviceError(
             f"The other processes did not join ({str(error).partition(chr(10))[0]}). "
@@ -132,6 +132,17 @@ def total(value: Any) -> Any:
 
 def parallel(module: nn.Module) -> nn.Module:
     return nn.parallel.DistributedDataParallel(module, process_group=_groups[0], find_unused_parameters=True)
+
+
+def _backend(group: Any) -> str:
+    """Choose NCCL only where each process has a GPU of its own, since it refuses two processes on one."""
+    own = None
+    if torch.cuda.is_available():
+        own = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    gpus: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(gpus, own, group)
+    apart = all(gpus) and len(set(gpus)) == len(gpus)
+    return "cpu:gloo,cuda:nccl" if apart and dist.is_nccl_available() else "gloo"
 
 
 def _made(make: Callable[..., Result], arguments: tuple) -> Result:

@@ -6,16 +6,15 @@ import torch
 from torch import nn
 
 from edgeprune import graph, network, quantize
-from edgeprune.data.task import Task
 from edgeprune.gpus import MODULES
 from edgeprune.latency import pricing
 from edgeprune.latency.gpu import GpuCost, fitted
 from edgeprune.prune.analysis import ImportanceAnalysis, Student, WidthLimits
 from edgeprune.prune.channels import analyse
 from edgeprune.target import load_target
-from edgeprune.training.distillation import OutputMatch
 from tests.latency.nets import captured, cost_on
 from tests.nets import Net, conv
+from tests.prune.evidence import batches, probe_of
 
 
 def fused(cost, model):
@@ -104,9 +103,11 @@ def test_a_width_saves_nothing_until_it_leaves_a_block_of_channels():
 @pytest.fixture(scope="module")
 def analysis(net):
     x = torch.randn(4, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    probe = OutputMatch(Task("unlabelled"), [net(x).detach()], 1).probe
+    probe = probe_of(net, x)
     folded = network.layers.fold_batch_norms(net)
-    return ImportanceAnalysis(Student.of(folded), WidthLimits(8, {}), [(x,)], probe, rectifies=True)
+    return ImportanceAnalysis(
+        Student.of(folded), WidthLimits(8, {}), batches(x, len(x)), probe, rectifies=True
+    )
 
 
 @pytest.mark.parametrize("target, swaps", [("jetson-orin-nano", False), ("jetson-nano", True)])

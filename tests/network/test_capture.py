@@ -18,7 +18,7 @@ from edgeprune.network.core import batching
 from edgeprune.network.layers import layer_name, layers_of
 from edgeprune.network.store import described, rebuilt
 from edgeprune.target import load_target
-from edgeprune.training.hardware import placed
+from edgeprune.training.hardware import best_device, placed
 from tests.nets import Net
 
 X = torch.randn(5, 3, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -303,9 +303,9 @@ def test_calls_with_no_16_bit_kernel_run_under_autocast():
         conv=torchvision.ops.DeformConv2d(3, 2, 1),
     )
     net = placed(network.capture(module, (X,)))
-    with torch.autocast("cpu", torch.bfloat16):
-        output = net(X)
-    torch.testing.assert_close(output, module(X), atol=0.05, rtol=0)
+    with torch.autocast(best_device().type, torch.bfloat16):
+        output = net(X.to(best_device()))
+    torch.testing.assert_close(output.cpu(), module(X), atol=0.05, rtol=0)
 
 
 def test_tied_scores_choose_the_same_rows_as_in_onnx():

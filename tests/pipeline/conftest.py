@@ -48,5 +48,5 @@ class FakeClock:
 
 
 @pytest.fixture
-def fake_clock(monkeypatch):
+def fake_clock(monkeypatch, on_the_cpu):
     return FakeClock(monkeypatch)

@@ -55,7 +55,7 @@ def test_when_int8_is_ruined_too_float_is_returned_unless_int8_was_asked_for(
     assert (report.final.precision, report.passed) == (final, precision == "auto")
 
 
-def test_val_chooses_and_test_is_only_reported_on(build, tmp_path):
+def test_val_chooses_and_test_is_only_reported_on(build, tmp_path, on_the_cpu):
     train, val, (x, y) = stripes(600, 1), stripes(200, 2), stripes(100, 3)
     options = {"ratio": None, "epochs": 0.5, "target": "cpu-arm64", "max_drop": 2}
     report = build(**options, data=(train, val, (x, y)))

@@ -48,6 +48,7 @@ def test_one_seed_gives_one_model(build):
 
 
 def test_rtx_builds_an_engine_with_no_gpu(build):
+    pytest.importorskip("tensorrt_rtx")
     report = build(target="rtx", batch_size=2)
     assert (report.folder / "model.engine").stat().st_size > 10_000
     model = onnx.load(report.folder / "model.onnx")

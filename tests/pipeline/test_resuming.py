@@ -77,7 +77,12 @@ def test_a_build_killed_in_every_stage_carries_on_to_a_valid_result(stripes_file
     ended = subprocess.run(
         [sys.executable, "-c", KILLED_BUILDS, stripes_file, tmp_path / "out", json.dumps(kills)],
         cwd=Path(__file__).parents[2],
-        env={**os.environ, "EDGEPRUNE_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"},
+        env={
+            **os.environ,
+            "EDGEPRUNE_CACHE": str(tmp_path / "cache"),
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",  # CUDA does not survive a fork.
+        },
         capture_output=True,
         text=True,
     )
@@ -117,7 +122,7 @@ def interrupted_at(monkeypatch, count, error=KeyboardInterrupt):
 
 @pytest.mark.parametrize("goal, trials", [({}, 2), ({"speedup": 1.1}, 2), ({"sparsity": 0.5}, 0)], ids=str)
 def test_ctrl_c_in_training_loses_neither_the_goal_nor_the_zeros_nor_the_plan(
-    build, monkeypatch, goal, trials, trained, tmp_path
+    build, monkeypatch, goal, trials, trained, tmp_path, on_the_cpu
 ):
     monkeypatch.setattr(trainer, "fine_tuning_rate", lambda *_: 0.01)
     steps = interrupted_at(monkeypatch, 60)
@@ -132,7 +137,7 @@ def test_ctrl_c_in_training_loses_neither_the_goal_nor_the_zeros_nor_the_plan(
     assert (again.folder / "model.onnx").read_bytes() == (report.folder / "model.onnx").read_bytes()
 
 
-def test_train_carries_on(trained, stripes_file, tmp_path, monkeypatch):
+def test_train_carries_on(trained, stripes_file, tmp_path, monkeypatch, on_the_cpu):
     monkeypatch.setattr("edgeprune.pipeline.baseline.best_rate", lambda *_: 0.01)
     steps, options = (
         interrupted_at(monkeypatch, 90),

@@ -4,7 +4,6 @@ import torch
 from torch import nn
 
 from edgeprune import network
-from edgeprune.data import Task
 from edgeprune.errors import InputError
 from edgeprune.latency.cpu import CpuCost
 from edgeprune.network.layers import fold_batch_norms, layer_name, layers_of, total_macs, widths_of
@@ -15,8 +14,8 @@ from edgeprune.prune.channels import Group
 from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.sparsity import choose_masks, masked
-from edgeprune.training.distillation import OutputMatch
 from tests.nets import Net, classifier, conv
+from tests.prune.evidence import batches, probe_of
 
 X = torch.randn(64, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 COST = CpuCost()
@@ -27,17 +26,13 @@ def _seed():
     torch.manual_seed(0)
 
 
-def probe(net):
-    return OutputMatch(Task("unlabelled"), [net(X).detach()], 1).probe
-
-
 def analysised(module, criterion="obs", alignment=1, caps=None):
     net = network.capture(module, (X,))
     return ImportanceAnalysis(
         Student.of(net),
         WidthLimits(alignment, caps or {}),
-        [(x,) for x in X.split(16)],
-        probe(net),
+        batches(X, 16),
+        probe_of(net, X),
         criterion,
     )
 
@@ -136,10 +131,10 @@ def test_a_layer_of_low_rank_is_split_without_loss(size, stride):
         torch.einsum("rih,orw->oihw", torch.randn(12, 96, size), torch.randn(96, 12, size)) / 100
     )
     net = fold_batch_norms(network.capture(nn.Sequential(conv(3, 96), layer), (X,)))
-    factoring = Factoring(net, [(x,) for x in X.split(32)], probe(net), ())
+    factoring = Factoring(net, batches(X, 32), probe_of(net, X), ())
     thin = factoring.factored(factoring.ranks(1e9, COST, 16))
     assert total_macs(thin) < total_macs(net) / 1.8 and error(thin, net) < 1e-3
-    assert not Factoring(net, [], probe(net), {"1"}).ranks(1e9, COST, 16)
+    assert not Factoring(net, [], probe_of(net, X), {"1"}).ranks(1e9, COST, 16)
 
 
 def test_a_lower_resolution_keeps_the_input_and_needs_a_graph_that_allows_it():
@@ -198,7 +193,9 @@ def test_relu_in_place_of_silu_keeps_the_means_and_is_chosen_where_it_is_free():
     layers[0].weight.data *= 100  # So far from zero, the two agree.
     layers[2].weight.data /= 50
     net = network.capture(nn.Sequential(*layers), (X[:1],))
-    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(32, {}), [(X,)], probe(net), rectifies=True)
+    analysis = ImportanceAnalysis(
+        Student.of(net), WidthLimits(32, {}), batches(X, len(X)), probe_of(net, X), rectifies=True
+    )
     first = next(chosen for chosen in analysis.allocations(net, COST) if chosen.rectified)
     assert first.rectified == ("silu",) and first.kept == (32, 32)
     both = analysis.pruned(Allocation(first.kept, rectified=("silu", "silu_1"))).net

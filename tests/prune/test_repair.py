@@ -6,16 +6,15 @@ import torch
 from torch import nn
 
 from edgeprune import network
-from edgeprune.data import Task
 from edgeprune.data.arrays import TableSource
 from edgeprune.data.split import Split
 from edgeprune.data.tables import Columns
 from edgeprune.network.layers import total_macs
 from edgeprune.prune.analysis import ImportanceAnalysis, Student, WidthLimits
 from edgeprune.prune.widening import with_output_projections
-from edgeprune.training.distillation import OutputMatch
 from edgeprune.training.refit import refit
 from tests.nets import Net
+from tests.prune.evidence import batches, probe_of
 
 X = torch.randn(96, 10, 4, generator=torch.Generator().manual_seed(0))
 SPLIT = Split(TableSource(Columns({"x": X.numpy()}), ["x"]), np.arange(len(X)))
@@ -27,8 +26,8 @@ def _seed():
 
 
 def analysis_of(net):
-    probe = OutputMatch(Task("unlabelled"), [net(X).detach()], 1).probe
-    return ImportanceAnalysis(Student.of(net), WidthLimits(1, {}), [(x,) for x in X.split(32)], probe)
+    probe = probe_of(net, X)
+    return ImportanceAnalysis(Student.of(net), WidthLimits(1, {}), batches(X, 32), probe)
 
 
 @torch.no_grad()
@@ -68,8 +67,8 @@ def test_a_model_that_gives_only_decisions_is_ranked_by_the_scores_behind_them()
     mlp = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
     mlp[2].weight.data[:, ::2] = 0
     net = network.capture(Net(lambda m, x: m.mlp(x).argmax(-1).float(), mlp=mlp), (X,))
-    probe = OutputMatch(Task("unlabelled"), [mlp(X).detach()], 1).probe
-    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(1, {}), [(X,)], probe)
+    probe = probe_of(mlp, X)
+    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(1, {}), batches(X, len(X)), probe)
     assert analysis.pruned(analysis.at_ratio(0.5, "local")).kept["linear"].tolist() == [False, True] * 4
 
 

@@ -4,14 +4,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from edgeprune import network
-from edgeprune.data import Task
 from edgeprune.latency.cpu import CpuCost
 from edgeprune.network.layers import fold_batch_norms, layer_name, layers_of, total_macs
 from edgeprune.prune import stems
 from edgeprune.prune.analysis import ImportanceAnalysis, Student, WidthLimits
 from edgeprune.prune.resolution import resized
-from edgeprune.training.distillation import OutputMatch
 from tests.nets import Net, conv, head, residual
+from tests.prune.evidence import batches, probe_of
 
 # Smooth, as photographs are.
 X = F.interpolate(torch.randn(96, 3, 8, 8, generator=torch.Generator().manual_seed(0)), 40, mode="bicubic")
@@ -39,7 +38,7 @@ def fitted(request):
     site = stems.site_of(net)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stems, "STEPS", 200)
-        return net, site, stems.fitted_stem(net, site, [(x,) for x in X[:64].split(16)])
+        return net, site, stems.fitted_stem(net, site, batches(X[:64], 16))
 
 
 @torch.no_grad()
@@ -78,8 +77,8 @@ def test_a_fitted_stem_tracks_the_layers_that_it_replaces_on_unseen_images(fitte
 
 def test_a_stem_fits_any_cut_and_the_plan_spends_nothing_on_its_site(fitted):
     net, site, stem = fitted
-    probe = OutputMatch(Task("unlabelled"), [net(X).detach()], 1).probe
-    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(4, {}), [(x,) for x in X.split(32)], probe)
+    probe = probe_of(net, X)
+    analysis = ImportanceAnalysis(Student.of(net), WidthLimits(4, {}), batches(X, 32), probe)
     allocations = list(analysis.allocations(net, CpuCost(), site.nodes))
     narrowed = [
         allocation for allocation in allocations if not analysis.channels_kept(allocation, site.end).all()

@@ -10,6 +10,7 @@ from edgeprune.clock import Deadline
 from edgeprune.graph.parity import relative_error
 from edgeprune.quantize import passes
 from edgeprune.training import qat
+from edgeprune.training.hardware import to_tensors
 from edgeprune.training.loop import Length
 from edgeprune.training.onnx_module import fault
 from tests.data.samples import opened
@@ -38,7 +39,8 @@ def test_training_sees_the_rounding_that_is_exported(make, target):
     dataset = opened(np.concatenate([x, x]))
     assert fault(prepared, [x]) is None
     objective = qat._Objective(passes.qat_graphs(prepared, target, ranges, ()), dataset.train, dataset.task)
-    trained = [output.detach().numpy() for output in objective.outputs([torch.from_numpy(x)])]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        trained = [output.detach().cpu().numpy() for output in objective.outputs(to_tensors([x]))]
     exact, deployed = (
         graph.Runner(one)([x]) for one in (prepared, passes.quantize(prepared, target, ranges))
     )
