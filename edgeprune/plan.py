@@ -52,6 +52,7 @@ class FineTune(Frozen):
     expected_epochs: float  # Of all the build's training. The feature loss is weighted by it.
     batch_size: PositiveInt
     slimming: bool = False
+    strong: bool = False  # Whether a live teacher answered for strongly augmented images.
 
 
 Step = Annotated[Prune | Factor | Repair | Sparsify | FineTune, Field(discriminator="kind")]

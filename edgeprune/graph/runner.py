@@ -3,13 +3,17 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime as ort
 
 from edgeprune.errors import StageError
 from edgeprune.graph.layout import batch_axes, batch_first
+
+MAX_CALLS = 8  # At once, each with its own activations in memory.
 
 Arrays = Sequence[np.ndarray]
 
@@ -22,14 +26,16 @@ class Runner:
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena = keeps_memory
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads or int(
-            os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0
-        )
+        threads = threads or int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 0)
+        options.intra_op_num_threads, self._calls = threads, min(threads or os.cpu_count() or 1, MAX_CALLS)
         # Idle threads that spin would take the cores from whatever runs between two calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # An x86 host without VNNI would saturate on 8-bit weights that are meant for another CPU.
-        exact = "disable_quant_qdq" if _has_signed_quantizers(model) else "x64quantprecision"
-        options.add_session_config_entry(f"session.{exact}", "1")
+        if _has_signed_quantizers(model):
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        elif (
+            _sums_saturate()
+        ):  # The weights may be meant for another CPU. Exact sums take over twice as long.
+            options.add_session_config_entry("session.x64quantprecision", "1")
         try:
             self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no other base class
@@ -44,7 +50,7 @@ class Runner:
         step = self.batch_size or len(inputs[0])
         if step == len(inputs[0]):
             return batch_first(self.run(inputs), self.axes, step)
-        with ThreadPoolExecutor(2) as pool:  # One small call cannot keep all of its threads busy.
+        with ThreadPoolExecutor(self._calls) as pool:  # One small call cannot keep all of its threads busy.
             return in_batches(self.run, step, self.axes, inputs, pool.map)
 
     def fill(self, array: np.ndarray) -> np.ndarray:
@@ -80,6 +86,20 @@ def in_batches(
 
 def _filled(array: np.ndarray, length: int) -> np.ndarray:
     return np.resize(array, (length, *array.shape[1:]))
+
+
+@cache
+def _sums_saturate() -> bool:
+    """Tell whether this CPU adds pairs of 8-bit products in 16 bits, as x86 does without VNNI."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 13]> sums (uint8[8, 64] a, int8[64, 16] b) => (int32[8, 16] c) '
+        "{ c = MatMulInteger(a, b) }"
+    )
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    (sums,) = session.run(None, {"a": np.full((8, 64), 255, np.uint8), "b": np.full((64, 16), 127, np.int8)})
+    return bool((sums != 64 * 255 * 127).any())
 
 
 def _has_signed_quantizers(model: onnx.ModelProto) -> bool:

@@ -81,7 +81,7 @@ def run(
     pruning, ranked, tried = None, list[Candidate](), list[Candidate]()
     if isinstance(dense, Network) and prunes:
         pruning = Pruning(dense, quantized, deployer, allowances, partial(_publish_trained, out))
-        with stopwatch.step("prune and fine-tune"):
+        with stopwatch.step("prune"):
             if recipe.searches and not plan:
                 ranked, tried = pruning.search(evaluator)
             else:

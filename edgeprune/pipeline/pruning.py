@@ -98,7 +98,8 @@ class Pruning:
         return self.deployer.target.alignment[self.quantized.compressed.precision]
 
     def _pruner(self) -> Pruner:
-        return Pruner(self.dense, self.deployer.dataset, self.deployer.recipe, self._alignment())
+        deployer = self.deployer
+        return Pruner(self.dense, deployer.dataset, deployer.recipe, self._alignment(), deployer.stopwatch)
 
     def _budget(self) -> Budget:
         seconds = self.allowances.seconds * (1 - QUANTIZING_FRACTION * self.quantized.compressed.hard)

@@ -93,7 +93,7 @@ def sampled_rows(values: Tensor, row_axes: int = 1) -> Tensor:
     """A float32 matrix of up to MAX_ROWS positions, each made of the last `row_axes` axes."""
     places = values.shape[:-row_axes]
     if places.numel() > MAX_ROWS:
-        values = values[torch.unravel_index(torch.randint(places.numel(), (MAX_ROWS,)), places)]
+        values = values[tuple(torch.randint(side, (MAX_ROWS,), device=values.device) for side in places)]
     return values.flatten(-row_axes).flatten(0, -2).float()
 
 

@@ -30,6 +30,7 @@ from edgeprune.network.layers import is_layer, layer_name, layers_of
 from edgeprune.prune.resolution import resized, working_image
 from edgeprune.training.hardware import autocast, placed_to_run
 from edgeprune.training.optimizer import Soap
+from edgeprune.training.stepping import Example, Stepper
 
 STEM = "fitted_stem"  # What the new layers' names start with.
 MIN_STRIDE, MAX_COLOURS = 4, 4
@@ -172,15 +173,16 @@ def _regressed(components: Tensor, values: Tensor, batch_size: int) -> list[nn.M
     last, ending = nn.Conv2d(WIDTH, values.shape[1], 2), nn.Sequential(*[nn.ReLU()] * bool(values.min() >= 0))
     model = nn.Sequential(nn.Conv2d(COMPONENTS, WIDTH, 2, padding=1), nn.ReLU(), last)
     model.to(values.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = Soap(model.parameters())
-    for step in range(STEPS):
-        optimizer.param_groups[0]["lr"] = RATE * min((step + 1) / 20, 1 - step / STEPS)
-        optimizer.zero_grad()
-        rows = torch.randint(len(values), (batch_size,))
+
+    def loss(example: Example) -> Tensor:
+        (rows,) = example.inputs
         with autocast():
             guess = model(components[rows])
-        ((ending(guess * spread + mean) - values[rows]) / spread).square().mean().backward()
-        optimizer.step()
+        return ((ending(guess * spread + mean) - values[rows]) / spread).square().mean()
+
+    stepper = Stepper(loss, Soap(model.parameters()), replayable=True)
+    for step, rows in enumerate(torch.randint(len(values), (STEPS, batch_size), device=values.device)):
+        stepper.step(Example([rows]), RATE * min((step + 1) / 20, 1 - step / STEPS))
     last.weight.data *= spread.transpose(0, 1)
     assert last.bias is not None
     last.bias.data = last.bias.data * spread.flatten() + mean.flatten()

@@ -1,6 +1,6 @@
 """For each goal, which candidate the next round starts from and how fast it aims, and which are fit to deploy.
 
-Both go by measurements alone: each candidate's speed-up over the quantized baseline, and its paired drop on val.
+Both go by measurements: each candidate's speed-up over the quantized baseline, and its paired drop on val.
 """
 
 import math
@@ -11,24 +11,25 @@ from edgeprune.tasks import Drop
 
 MARGIN = 0.7  # Standard errors kept in hand, since choosing the fastest that passes favours a lucky one.
 MAX_MARGIN = 0.75  # Of the allowed drop. With all of it, a small val would pass no model, however exact.
-MAX_STEP = 2  # The most speed-up that one round adds. Importance scores are local, and mislead past this.
+FIRST_STEP = 2  # The first round aims blindly.
+MAX_STEP = 2.5  # The most speed-up that one round adds. Importance scores are local, and mislead past this.
 MIN_STEP = 1.05  # A smaller speed-up is lost in the timing noise, and not worth any damage.
-# Training twice as long takes about a quarter off a drop, which brings such a miss within the goal.
-NEAR_MISS = 0.8
+# A drop is taken to follow (speed-up - HARMLESS)^SPEED_POWER / epochs^TRAINING_POWER. That only aims the rounds.
+HARMLESS, SPEED_POWER, TRAINING_POWER = 0.8, 1.5, 0.3
+MAX_RECOVERY = 2.5  # Part of a drop is detail or capacity that is gone, which no training brings back.
+CAUTION = 0.25  # The headroom that a last round keeps in hand, if a miss would lose half of its speed.
 SPEED_MARGIN = 1.045  # A speed goal is aimed just past, so that it holds when it is measured again.
 
 
 class Measured(NamedTuple):
     speedup: float
     drop: Drop
+    epochs: float = 0  # All the training on its way from the dense model.
 
 
 class Move(NamedTuple):
     parent: int | None  # An index of the points, or None for the dense model.
     speedup: float  # If this is the parent's own, the parent is only trained further.
-
-
-_DENSE = Measured(1, Drop(0, 0, 0, 0))
 
 
 class AccuracyGoal(NamedTuple):
@@ -37,27 +38,42 @@ class AccuracyGoal(NamedTuple):
     allowed: float
     max_rounds: int = 5  # Steps of up to MAX_STEP then reach past any speed-up that is seen in practice.
 
-    def next_move(self, points: Sequence[Measured], last: bool, trains: bool) -> Move:
+    def next_move(self, points: Sequence[Measured], last: bool, epochs: float) -> Move:
+        """Aim at the fastest model that should be safe after that many more `epochs`."""
         if not points:
-            return Move(None, math.sqrt(MAX_STEP) if last else MAX_STEP)
-        safe = max(self._safe(points), key=lambda n: (points[n].speedup, n), default=None)
-        low = _DENSE if safe is None else points[safe]
-        step = min(self._headroom(low.drop), MAX_STEP)
-        if misses := [n for n, one in enumerate(points) if one.speedup > low.speedup]:
-            miss = max(misses, key=lambda n: self._headroom(points[n].drop))
-            high, at_risk = points[miss], last and safe is None
-            stale = trains and safe is not None and miss < safe
-            tries = sum(abs(math.log(points[n].speedup / high.speedup)) < math.log(MIN_STEP) for n in misses)
-            near = self._headroom(high.drop) >= (math.sqrt(NEAR_MISS) if at_risk else NEAR_MISS)
-            if trains and near and not stale and tries <= (1 if at_risk else 2):
-                return Move(miss, high.speedup)
-            # Regula falsi on the logarithms.
-            above, below = math.log(self._headroom(low.drop)), -math.log(self._headroom(high.drop))
-            bracketed = (high.speedup / low.speedup) ** (above / max(above + below, 1e-9))
-            # A miss that came before the safe candidate had less training, so it counts for only half.
-            step = math.sqrt(step * bracketed) if stale else bracketed
-        trains_on = trains and not last and safe is not None and step < MIN_STEP
-        return Move(safe, low.speedup * (1 if trains_on else max(step, MIN_STEP)))
+            return Move(None, math.sqrt(FIRST_STEP) if last else FIRST_STEP)
+        move = self._move(points, epochs, 1)
+        fallback = max((points[n].speedup for n in self._safe(points)), default=1)
+        if last:
+            move = self._move(points, epochs, 1 + CAUTION * min(math.log2(move.speedup / fallback), 1))
+        start = 1 if move.parent is None else points[move.parent].speedup
+        trains_on = epochs and move.parent is not None and (start > fallback or not last)
+        return (
+            move._replace(speedup=start * (1 if trains_on else MIN_STEP))
+            if move.speedup < start * MIN_STEP
+            else move
+        )
+
+    def _move(self, points: Sequence[Measured], epochs: float, wanted: float) -> Move:
+        """Go on from the fastest candidate that training should bring to the `wanted` headroom, as far as that lasts."""
+
+        def spare(point: Measured, start: float) -> float:
+            """Return the log of the headroom over `wanted`, at the point's speed and `epochs` after `start`."""
+            recovery = ((start + epochs) / point.epochs) ** TRAINING_POWER if point.epochs and epochs else 1
+            return math.log(self._headroom(point.drop, min(recovery, MAX_RECOVERY)) / wanted)
+
+        hopeful = [n for n, one in enumerate(points) if one.speedup > 1 and spare(one, one.epochs) >= 0]
+        parent = max(hopeful + self._safe(points), key=lambda n: (points[n].speedup, n), default=None)
+        speedup, start = (1, 0) if parent is None else (points[parent].speedup, points[parent].epochs)
+        low, aim = math.log(speedup - HARMLESS), math.log(speedup * MAX_STEP - HARMLESS)
+        if parent is not None:
+            aim = min(aim, low + (above := max(spare(points[parent], start), 0)) / SPEED_POWER)
+        for miss in (one for one in points if one.speedup > speedup):
+            high, below = math.log(miss.speedup - HARMLESS), max(-spare(miss, start), 0)
+            # Regula falsi on the logarithms, or with no lower point the model's own slope.
+            slope = SPEED_POWER if parent is None else max((above + below) / (high - low), 1e-9)
+            aim = min(aim, high - below / slope)
+        return Move(parent, max(HARMLESS + math.exp(aim), speedup))
 
     def moderated(self, fraction: float, reachable: Callable[[], list[float]]) -> float:
         """Raise an aim to the nearest fraction that can be had, and to at most halfway to the floor, in logarithms.
@@ -76,7 +92,7 @@ class AccuracyGoal(NamedTuple):
         safe = sorted(self._safe(points), key=lambda n: -points[n].speedup)
         within = [
             n
-            for n, (speedup, drop) in enumerate(points)
+            for n, (speedup, drop, _) in enumerate(points)
             if n not in safe and speedup > 1 and drop.within(self.allowed) and drop.resolves(self.allowed)
         ]
         return safe + sorted(within, key=lambda n: points[n].drop.smoothed)
@@ -84,20 +100,17 @@ class AccuracyGoal(NamedTuple):
     def _safe(self, points: Sequence[Measured]) -> list[int]:
         return [n for n, one in enumerate(points) if one.speedup > 1 and self._headroom(one.drop) >= 1 - 1e-9]
 
-    def _headroom(self, drop: Drop) -> float:
+    def _headroom(self, drop: Drop, recovery: float = 1) -> float:
         """Return (allowed + unit) / (bound + unit), which is at least 1 for a safe candidate.
 
         The bound is the smoothed drop plus its margin, or the drop itself or an abandoned class's if that is more.
-        The unit, which is the allowed drop or else the error, keeps the ratio finite where nothing is lost.
+        Any loss is first divided by `recovery`. The unit keeps the ratio finite where nothing is lost.
         """
         margin = min(MARGIN * drop.smoothed_error, MAX_MARGIN * self.allowed)
-        bound = max(
-            drop.smoothed + margin,
-            drop.points,
-            *(min(lost, 3 * self.allowed + 1) for _, lost in drop.abandoned),
-        )
-        unit = self.allowed or drop.error or 1
-        return (self.allowed + unit) / max(bound + unit, unit / 2)
+        losses = drop.smoothed, drop.points, *(min(lost, 3 * self.allowed + 1) for _, lost in drop.abandoned)
+        smoothed, *others = (min(loss, loss / recovery) for loss in losses)
+        unit = max(self.allowed / 8, drop.smoothed_error) or 1
+        return (self.allowed + unit) / max(max(smoothed + margin, *others) + unit, unit / 2)
 
 
 class SpeedGoal(NamedTuple):
@@ -106,9 +119,9 @@ class SpeedGoal(NamedTuple):
     speedup: float
     max_rounds: int = 2  # One round to choose the resolution and the stem, and one to land on the goal.
 
-    def next_move(self, points: Sequence[Measured], last: bool, trains: bool) -> Move:
+    def next_move(self, points: Sequence[Measured], last: bool, epochs: float) -> Move:
         aim = (self.speedup * SPEED_MARGIN) ** (1 if last else 0.75)
-        slower = [n for n, one in enumerate(points) if trains and 1 < one.speedup <= aim * MIN_STEP]
+        slower = [n for n, one in enumerate(points) if epochs and 1 < one.speedup <= aim * MIN_STEP]
         parent = max(slower, key=lambda n: (points[n].speedup, n), default=None)
         return Move(parent, aim if parent is None or points[parent].speedup < aim else points[parent].speedup)
 

@@ -17,7 +17,8 @@ from edgeprune.search.rounds import Rounds
 from edgeprune.tasks import Drop
 from edgeprune.training.loop import Length
 
-ROUND_COST = 3  # A round needs this many times its overhead, so that most of the time goes to training.
+# For each round, the multiple of its overhead that the time must allow. Three rounds aim nearly as well as five.
+ROUND_COSTS = 0, 1.5, 2.2, 8, 8
 # Of the training left, for each rung of successive halving; five rounds spend under a third.
 TRIAL_FRACTION = 0.04
 MIN_TRIAL_STEPS = 16  # Fewer steps are all warm-up, and rank proposals no better than no training does.
@@ -38,7 +39,8 @@ class Search:
 
     @property
     def points(self) -> list[Measured]:
-        return [Measured(one.speedup, self.measure_drop(one)) for one in self.candidates]
+        epochs = self.rounds.pruner.epochs_had
+        return [Measured(one.speedup, self.measure_drop(one), epochs(one.student)) for one in self.candidates]
 
     def run(self, kept: Cache, name: str) -> None:
         """Fill `candidates`, starting with those that earlier searches left in `kept` under other names."""
@@ -77,10 +79,10 @@ class Search:
         )
 
     def _round_count(self, index: int) -> int:
-        """Return the rounds that there will be in all. A lone round aims blindly, so two are worth a squeeze."""
-        affordable = self.rounds.budget.left().seconds / (ROUND_COST * self._overhead())
-        fewest = 2 if affordable >= 1 and not index else 1
-        count = round(min(index + max(affordable, fewest), self.goal.max_rounds))
+        """Return the rounds that there will be in all."""
+        overheads = self.rounds.budget.left().seconds / self._overhead()
+        counts = range(index + 1, self.goal.max_rounds + 1)
+        count = max((n for n in counts if (n - index) * ROUND_COSTS[n - 1] <= overheads), default=index + 1)
         if self.times_quickly and not index:
             networks = self._proposer(self.rounds.pruner.dense).calibration_networks(count + 1)
             self.latency.speedups(list(networks))
@@ -93,12 +95,19 @@ class Search:
     def _round(self, index: int, count: int) -> Student:
         """Later rounds train for longer, since they are the ones whose candidates are deployed."""
         later_seconds = self.deploy_seconds + (count - index - 1) * self._overhead()
-        start = partial(self._start, index + 1 == count)
-        return self.rounds.run(index, range(1, count + 1), start, later_seconds)
+        weights, last = range(1, count + 1), index + 1 == count
+        # The rounds before the last aim at the end of their own training, so that the last has a model to fall back on.
+        horizon = self.rounds.budget.without(later_seconds).for_rounds(
+            index, max(count - 1, index + 1), weights
+        )
+        return self.rounds.run(index, weights, partial(self._start, last, horizon), later_seconds)
 
-    def _start(self, last: bool) -> Student:
+    def _start(self, last: bool, horizon: Length) -> Student:
         pruner, budget = self.rounds.pruner, self.rounds.budget.without(self.deploy_seconds)
-        move = self.goal.next_move(self.points, last, budget.trains)
+        latest = self.candidates[-1].student if self.candidates else None
+        move = self.goal.next_move(
+            self.points, last, pruner.trainer.epochs_in(horizon, latest.net) if latest else 0
+        )
         parent = None if move.parent is None else self.candidates[move.parent]
         student = (parent and parent.student) or pruner.dense
         fraction = (parent.speedup if parent else 1) / move.speedup

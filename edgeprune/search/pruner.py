@@ -9,7 +9,7 @@ import torch
 
 from edgeprune import plan
 from edgeprune.cache import Cache
-from edgeprune.clock import Deadline
+from edgeprune.clock import Deadline, Stopwatch
 from edgeprune.data import Dataset
 from edgeprune.network import Network
 from edgeprune.network.layers import fold_batch_norms
@@ -49,7 +49,15 @@ def starting_point(recipe: Recipe, dense: Network) -> Network:
 class Pruner:
     """A step's result depends only on its arguments and the recipe, whatever else has been tried before it."""
 
-    def __init__(self, dense: Network, dataset: Dataset, recipe: Recipe, alignment: int) -> None:
+    def __init__(
+        self,
+        dense: Network,
+        dataset: Dataset,
+        recipe: Recipe,
+        alignment: int,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        self._stopwatch = stopwatch or Stopwatch()
         self.recipe, self.dense = recipe, Student.of(starting_point(recipe, dense))
         self.limits = WidthLimits.of(self.dense.net, alignment, recipe.exclude, recipe.cap)
         self._dataset, self._memos = dataset, dict[str, dict]()
@@ -73,7 +81,7 @@ class Pruner:
                 case plan.FineTune():
                     train = partial(loop.replay, runs=step.runs)
                     student = self._trained(
-                        student, train, step.expected_epochs, step.batch_size, step.slimming
+                        student, train, step.expected_epochs, step.batch_size, step.strong, step.slimming
                     )
         return student
 
@@ -155,19 +163,36 @@ class Pruner:
         train = partial(loop.fit, length=length, rate=SLIMMING_RATE)
         return student if length.is_empty else self._trained(student, train, AMPLE_EPOCHS, 0, slimming=True)
 
+    def epochs_had(self, student: Student | None) -> float:
+        tunings = [step for step in (student.steps if student else ()) if isinstance(step, plan.FineTune)]
+        batches = ((step.batch_size, sum(sum(run.steps) for run in step.runs)) for step in tunings)
+        return sum(size * count for size, count in batches) * distributed.size() / len(self._dataset.train)
+
     def seed(self, student: Student) -> int:
         return int(np.random.default_rng([self.recipe.seed, len(student.steps)]).integers(2**31))
 
     def _trained(
-        self, student: Student, train: Callable, epochs: float, batch_size: int, slimming: bool = False
+        self,
+        student: Student,
+        train: Callable,
+        epochs: float,
+        batch_size: int,
+        strong: bool = False,
+        slimming: bool = False,
     ) -> Student:
         earlier = (run for step in student.steps if isinstance(step, plan.FineTune) for run in step.runs)
-        config = self.trainer.config(epochs, batch_size, first_batch=sum(sum(run.steps) for run in earlier))
+        config = self.trainer.config(
+            epochs, batch_size, strong, first_batch=sum(sum(run.steps) for run in earlier)
+        )
         config = config._replace(penalty=slimming_penalty(student.net) if slimming else None)
-        net, runs = train(student.net, config, seed=self.seed(student), masks=self.masks(student))
+        before = self._stopwatch.seconds["fine-tune"]
+        with self._stopwatch.step("fine-tune"):
+            net, runs = train(student.net, config, seed=self.seed(student), masks=self.masks(student))
         net = net if slimming else self.trainer.best_of(student.net, net, epochs)
+        samples = sum(runs[-1].steps) * config.batch_size if runs else 0
+        self.trainer.timed(net, (self._stopwatch.seconds["fine-tune"] - before) / max(samples, 1))
         step = plan.FineTune(
-            runs=runs, expected_epochs=epochs, batch_size=config.batch_size, slimming=slimming
+            runs=runs, expected_epochs=epochs, batch_size=config.batch_size, slimming=slimming, strong=strong
         )
         return student._replace(net=net).after(step)
 

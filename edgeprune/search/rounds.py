@@ -32,10 +32,10 @@ class Budget(NamedTuple):
         """Return the budget that is left once that much is put by for later."""
         return self._replace(seconds=self.seconds - seconds)
 
-    def for_round(self, index: int, weights: Sequence[float]) -> Length:
-        """Return a round's training: by `weights`, its part of the epochs and of the seconds that remain."""
-        seconds, epochs = self.left()[:2]
-        return Length(seconds * weights[index] / sum(weights[index:]), epochs * weights[index] / sum(weights))
+    def for_rounds(self, first: int, stop: int, weights: Sequence[float]) -> Length:
+        """Return those rounds' training: by `weights`, their part of the epochs and of the seconds that remain."""
+        (seconds, epochs), part = self.left()[:2], sum(weights[first:stop])
+        return Length(seconds * part / sum(weights[first:]), epochs * part / sum(weights))
 
 
 class Rounds:
@@ -70,7 +70,7 @@ class Rounds:
             student = cache.within("pruned").call(Student, prune)
             if budget.left().is_empty:
                 return student
-            settings, length = self.settings(student), budget.for_round(index, weights)
+            settings, length = self.settings(student), budget.for_rounds(index, index + 1, weights)
             trained = self.pruner.fine_tune(student, length, settings, cache.within("checkpoint"))
             if trained.net is student.net:  # Training made it worse.
                 self._settings = settings._replace(learning_rate=settings.learning_rate / RATE_STEP)

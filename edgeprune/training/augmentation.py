@@ -1,4 +1,4 @@
-"""Augmentation: a batch of images shifted and perhaps mirrored, with whatever else lies on the same grid."""
+"""Augmentation: a mild kind that labels and remembered targets can follow, and a strong kind for a live teacher."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from edgeprune.data import IGNORE
-from edgeprune.training.hardware import uploaded
+from edgeprune.training.hardware import laid_out, uploaded
 
 MAX_SHIFT = 0.125
+ZOOMS = 0.55, 1.15  # The side of a strong view, over the image's. The least shows three tenths of its area.
+MAX_STRETCH = 1.15
 
 
 class Augmentation(NamedTuple):
+    """A whole batch shifted and perhaps mirrored, with whatever else lies on the same grid."""
+
     down: float = 0  # As fractions of the image's height and width.
     right: float = 0
     mirrored: bool = False
@@ -55,3 +59,27 @@ class AugmentationPolicy(NamedTuple):
         """Training lets `strength` fall to zero, so that it ends on images like those it will be given."""
         down, right = random.uniform(-MAX_SHIFT, MAX_SHIFT, 2) * self.shift * strength
         return Augmentation(float(down), float(right), self.mirror and bool(random.integers(2)))
+
+    def distorted(self, images: Tensor) -> Tensor:
+        """Crop, zoom and perhaps mirror each image in its own way, and blend it with another (Beyer et al., 2022).
+
+        No label holds for the result. It shows the student how the teacher answers between the training samples.
+        """
+        zoom, stretch, mirror, across, down, blend = torch.rand(6, len(images), device=images.device)
+        zoom, stretch = ZOOMS[0] + zoom * (ZOOMS[1] - ZOOMS[0]), MAX_STRETCH ** (2 * stretch - 1)
+        width, height, zero = zoom * stretch, zoom / stretch, torch.zeros_like(zoom)
+        across, down = (
+            (2 * draw - 1) * ((1 - side).abs() + MAX_SHIFT)
+            for draw, side in ((across, width), (down, height))
+        )
+        width = torch.where(mirror < 0.5 * self.mirror, -width, width)
+        affine = torch.stack([width, zero, across, zero, height, down], 1).view(-1, 2, 3)
+        views = F.grid_sample(images, _grid(affine, images), padding_mode="border", align_corners=False)
+        return laid_out(views.lerp(views.roll(1, 0), blend.view(-1, 1, 1, 1) * MIX))
+
+
+def _grid(affine: Tensor, images: Tensor) -> Tensor:
+    return F.affine_grid(affine, list(images.shape), align_corners=False)
+
+
+MIX = 0.5

@@ -6,8 +6,9 @@ A GPU gets images as uint8 and normalises them itself. It keeps the samples if t
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +56,11 @@ class Feed:
             return
         # One thread is enough, since images are decoded by a pool of their own.
         with ThreadPoolExecutor(1) as reader:
-            coming = deque[tuple[np.ndarray, Future | None]]()
-            for indices in order:
-                coming.append((indices, None if self._holds(indices) else reader.submit(self._read, indices)))
-                if len(coming) > READ_AHEAD:
-                    indices, reading = coming.popleft()
-                    yield self._fed(indices, reading.result() if reading else None)
-            for indices, reading in coming:
+            asked = ((rows, None if self._holds(rows) else reader.submit(self._read, rows)) for rows in order)
+            coming = deque(islice(asked, READ_AHEAD))
+            while coming:
+                coming.extend(islice(asked, 1))
+                indices, reading = coming.popleft()
                 yield self._fed(indices, reading.result() if reading else None)
 
     def _holds(self, indices: np.ndarray) -> bool:

@@ -16,9 +16,11 @@ from edgeprune.network.store import StoredNetwork
 from edgeprune.plan import Run
 from edgeprune.training import distributed
 from edgeprune.training.feeding import Fed, Feed
-from edgeprune.training.hardware import best_device, fast_dtype
+from edgeprune.training.hardware import best_device
 from edgeprune.training.objective import Objective, TrainingConfig
 from edgeprune.training.optimizer import Soap
+from edgeprune.training.sampling import balanced_epoch
+from edgeprune.training.stepping import Stepper
 
 # The learning rate falls in this many equal phases. The clock decides only how many steps each phase has, so
 # those counts are enough to repeat a training exactly.
@@ -138,15 +140,17 @@ def descend(
     seed: int,
     after_step: Callable[[Sequence[int]], None] = lambda steps: None,
 ) -> list[int]:
-    """Train a module whose forward is a batch's loss, and return the number of steps in each phase.
+    """Train a module whose forward is an example's loss, and return the number of steps in each phase.
 
     `rate` is a fraction of each filter's size. It rises for 20 steps or a quarter of the phases, whichever ends
     first, and falls linearly to zero. No step waits for the device, so the host stays ahead of a GPU.
     """
-    random, device, shared = np.random.default_rng(seed), best_device(), config.processes > 1
-    model = distributed.parallel(objective) if shared else objective
+    random, shared = np.random.default_rng(seed), config.processes > 1
     optimizer = Soap(weight for weight in objective.parameters() if weight.requires_grad)
-    scaler = torch.amp.GradScaler(device.type, enabled=fast_dtype(device) == torch.float16)
+    # The user's own loss may do something else at each step.
+    stepper = Stepper(
+        distributed.parallel(objective) if shared else objective, optimizer, not (shared or config.task.loss)
+    )
     steps: list[int] = []
     with progress.bar("Training", 1) as report:
         for phase, batch in zip(_phases(length, config), _batches(config, seed), strict=False):
@@ -154,11 +158,8 @@ def descend(
             steps[phase] += 1
             done = (phase + 0.5) / PHASES
             warmth = min(max(sum(steps) / WARM_UP_STEPS, 4 * done), 1)
-            optimizer.param_groups[0]["lr"] = rate * warmth * (1 - done)
-            optimizer.zero_grad()
-            scaler.scale(model(batch, config.policy.draw(random, 1 - done))).backward()
-            scaler.step(optimizer)
-            scaler.update()
+            example = config.example(batch, config.policy.draw(random, 1 - done))
+            stepper.step(example, rate * warmth * (1 - done))
             after_step(steps)
             report(done)
     return steps
@@ -187,12 +188,15 @@ def _batches(config: TrainingConfig, seed: int) -> Iterator[Fed]:
 
     def epochs() -> Iterator[np.ndarray]:
         for epoch in itertools.count():
-            order = np.arange(count) if config.teacher and not epoch else random.permutation(count)
-            # The batches are of even size, since BatchNorm cannot train on a last batch of one.
-            batches = np.array_split(order, config.steps_per_epoch)
+            if not config.teacher:
+                order = random.permutation(count)
+            else:
+                order = balanced_epoch(config.split, random) if epoch else np.arange(count)
+            # A few samples come twice, so that the batches are all of one size.
+            batches = np.resize(order, (config.steps_per_epoch, math.ceil(count / config.steps_per_epoch)))
             first = config.first_batch % len(batches)
             for rows in (*batches[first:], *batches[:first]):
-                if config.teacher and config.distill_weight:
+                if config.teacher and config.recalls:
                     config.teacher.remember(rows)
                 enough = len(rows) >= 2 * config.processes
                 yield rows[distributed.rank() :: config.processes] if enough else rows

@@ -34,27 +34,37 @@ class Soap(torch.optim.Optimizer):
         self._stacks = [_Stack(weights) for weights in alike.values()]
         # Adam moves stand-ins that start each step at zero, so that they end it holding the update.
         self._updates = [stack.update for stack in self._stacks]
-        self._adam = torch.optim.Adam(self._updates, 1, (0.9, 0.99), 1e-14, fused=True)
-        self._steps = 0
+        self._adam = torch.optim.Adam(self._updates, 1, (0.9, 0.99), 1e-14, fused=True, capturable=True)
+        self.steps = 0
+
+    @property
+    def observes(self) -> bool:
+        """Whether the next step adds its gradients to the moments that the bases come from."""
+        return self.steps < EARLY_STEPS or self.steps % OBSERVE_EVERY == 0
+
+    @property
+    def rebases(self) -> bool:
+        """Whether the next step moves the bases, or is one of the first, which set up the optimizer's memory."""
+        return self.steps < EARLY_STEPS or self.steps % REBASE_EVERY == 0
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        early = self._steps < EARLY_STEPS
+        early = self.steps < EARLY_STEPS
         gradients = [weight.grad for weight in self.param_groups[0]["params"] if weight.grad is not None]
         finite = torch.nn.utils.get_total_norm(gradients).isfinite()
         gain = finite / getattr(self, "grad_scale", 1)
         for stack in self._stacks:
             gradient = stack.gradient(gain)
-            if early or self._steps % OBSERVE_EVERY == 0:
+            if self.observes:
                 stack.observe(gradient)
-            if self._steps % (OBSERVE_EVERY if early else REBASE_EVERY) == 0:
+            if self.steps % (OBSERVE_EVERY if early else REBASE_EVERY) == 0:
                 stack.rebase(self._adam.state[stack.update], exactly=early)
             stack.update.zero_().grad = _rotated(gradient, stack.bases).float()
         self._adam.step()
         rate = self.param_groups[0]["lr"] * finite
         for stack in self._stacks:
             stack.apply(rate)
-        self._steps += 1
+        self.steps += 1
 
 
 class _Stack:
@@ -77,8 +87,10 @@ class _Stack:
         ]
         narrow = self.axes and fast_dtype(first.device) == torch.bfloat16
         self.dtype = torch.bfloat16 if narrow else torch.float32
-        self.moments: dict[int, Tensor] = {}
-        self.bases: dict[int, Tensor] = {}
+        # Both are changed in place, since a CUDA graph holds their addresses.
+        squares = {axis: (self.shape[0], self.shape[axis], self.shape[axis]) for axis in self.axes}
+        self.moments = {axis: self.update.new_zeros(shape) for axis, shape in squares.items()}
+        self.bases = {axis: moment.to(self.dtype, copy=True) for axis, moment in self.moments.items()}
 
     def gradient(self, gain: Tensor) -> Tensor:
         found = (torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights)
@@ -89,7 +101,7 @@ class _Stack:
     def observe(self, gradient: Tensor) -> None:
         for axis in self.axes:
             rows = gradient.movedim(axis, 1).flatten(2)
-            self.moments[axis] = (rows @ rows.mT).float() + 0.9 * self.moments.get(axis, 0)
+            self.moments[axis].mul_(0.9).add_(rows @ rows.mT)
 
     def rebase(self, state: dict[str, Tensor], exactly: bool) -> None:
         """Follow the gradients' eigenvectors, carrying Adam's averages into the new basis."""
@@ -102,7 +114,8 @@ class _Stack:
             squares = {axis: turn.square() for axis, turn in turns.items()}
             for key, matrices in (("exp_avg", turns), ("exp_avg_sq", squares)):
                 state[key].copy_(_rotated(state[key].to(self.dtype), matrices))
-        self.bases = bases
+        for axis, basis in bases.items():
+            self.bases[axis].copy_(basis)
 
     def apply(self, rate: Tensor) -> None:
         back = {axis: basis.mT for axis, basis in self.bases.items()}

@@ -12,13 +12,13 @@ from edgeprune.graph import Runner, layers, to_torch
 from edgeprune.graph.edit import operand, pack, set_input, unpack
 from edgeprune.quantize import QatGraphs
 from edgeprune.training import hardware
-from edgeprune.training.augmentation import Augmentation, AugmentationPolicy
+from edgeprune.training.augmentation import AugmentationPolicy
 from edgeprune.training.distillation import output_match
-from edgeprune.training.feeding import Fed
 from edgeprune.training.hardware import sample_batches
 from edgeprune.training.loop import Length, descend
 from edgeprune.training.objective import TrainingConfig
 from edgeprune.training.onnx_module import OnnxModule, fault
+from edgeprune.training.stepping import Example
 
 RATE = 0.001
 BATCH_SIZE = 8
@@ -66,8 +66,8 @@ class _Objective(nn.Module):
         examples = self._answers(next(sample_batches(split.sample(4 * BATCH_SIZE, 0), 4 * BATCH_SIZE)))
         self.match = output_match(task if task.boxes else Task("unlabelled"), examples, 1)
 
-    def forward(self, batch: Fed, augmentation: Augmentation) -> Tensor:
-        return self.match.loss(self.outputs(batch.inputs), self._answers(batch.inputs))
+    def forward(self, example: Example) -> Tensor:
+        return self.match.loss(self.outputs(example.inputs), self._answers(example.inputs))
 
     def outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(self.tensors)

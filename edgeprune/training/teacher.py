@@ -38,7 +38,7 @@ class Targets(NamedTuple):
 
 
 class Teacher:
-    """A classifier's answers hold under a shift, so they are computed once; others are computed at each step."""
+    """A classifier's answers hold under a shift, so they can be computed once; others are computed at each step."""
 
     def __init__(self, net: Network, task: Task, split: Split, temperature: float, seed: int = 0) -> None:
         self.task, self.split = task, split.sample(len(split), seed)
@@ -68,13 +68,19 @@ class Teacher:
                 features[index] = (features[index].movedim(1, -1) @ axes).movedim(-1, 1)
         return Targets([output.float() for output in outputs], features)
 
-    def targets(self, indices: np.ndarray, augmentation: Augmentation, inputs: Sequence[Tensor]) -> Targets:
-        """Return the targets of samples that were passed to `remember`. `inputs` are their augmented images."""
-        if not self._memory:
-            return self.answer(inputs)
-        parts = [part.float() for part in self._memory.read(indices)]
+    @property
+    def remembers(self) -> bool:
+        return self._memory is not None
+
+    def recalled(self, indices: np.ndarray, augmentation: Augmentation) -> list[Tensor]:
+        """Return the parts of the targets of samples that were passed to `remember`, under that augmentation."""
+        assert self._memory
+        outputs, features = self.targets([part.float() for part in self._memory.read(indices)])
+        return [*outputs, *(augmentation.features(part, self._lag) for part in features)]
+
+    def targets(self, parts: Sequence[Tensor]) -> Targets:
         count = len(self._example.outputs)
-        return Targets(parts[:count], [augmentation.features(part, self._lag) for part in parts[count:]])
+        return Targets(list(parts[:count]), list(parts[count:]))
 
     def remember(self, rows: np.ndarray) -> None:
         """Compute the targets of these samples, if they are to be stored and are not yet. Every process calls this.

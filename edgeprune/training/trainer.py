@@ -1,10 +1,12 @@
 """Fine-tunes the pruned versions of one dense network, and measures how far they are from it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from edgeprune.training.hardware import (
     autocast,
     fullest_batch_size,
     is_accelerated,
+    laid_out,
     placed_for_gradients,
     placed_to_run,
     runner,
@@ -32,13 +35,16 @@ LOSS_BATCHES = 6  # The validation batches on which the distillation loss is mea
 SCORED_SAMPLES = 400
 MIN_BATCH_SIZE = 8
 MIN_EPOCH_STEPS = 8  # With fewer, a batch is so much of the data that its noise no longer regularises.
-STEP_OVERHEAD = 1.5  # The data, the teacher and the optimizer add about half to the network's own passes.
+STEP_OVERHEAD = 1.5  # The data and the optimizer add about half to the network's own passes.
+# With time for this many epochs beside a live teacher, new views of the samples teach more than further passes do.
+STRONG_EPOCHS = 10
 
 
 class Hyperparameters(NamedTuple):
     learning_rate: float
     expected_epochs: float
     batch_size: int = 0  # By default it is the teacher's.
+    strong: bool = False  # See `TrainingConfig`.
 
 
 class Trainer:
@@ -50,15 +56,29 @@ class Trainer:
         val = dataset.val.sample(LOSS_BATCHES * teacher.batch_size, 0)
         self._val = [(one, teacher.answer(one).outputs) for one in sample_batches(val, teacher.batch_size)]
         self._losses: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
+        self._trained_seconds: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
+        self._seconds: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
 
     def config(
-        self, expected_epochs: float = math.inf, batch_size: int = 0, first_batch: int = 0
+        self,
+        expected_epochs: float = math.inf,
+        batch_size: int = 0,
+        strong: bool = False,
+        first_batch: int = 0,
     ) -> TrainingConfig:
         teacher = self.teacher
         weight = self._recipe.distill_weight if teacher.uses_labels else 1
         size = batch_size or teacher.batch_size
         return TrainingConfig(
-            teacher.task, teacher.split, teacher.policy, size, teacher, weight, expected_epochs, first_batch
+            teacher.task,
+            teacher.split,
+            teacher.policy,
+            size,
+            teacher,
+            weight,
+            expected_epochs,
+            first_batch,
+            strong,
         )
 
     def settings(self, net: Network, length: Length, seed: int, masks: Masks) -> Hyperparameters:
@@ -67,13 +87,14 @@ class Trainer:
         Where time cuts it short, a CPU gets smaller batches: further steps then gain more than less noisy ones.
         A GPU takes no less time for a smaller batch, and gets a larger one where the steps are ample.
         """
-        epochs, usual, count = self.epochs_in(length, net), self.teacher.batch_size, len(self.teacher.split)
+        teacher, epochs = self.teacher, self.epochs_in(length, net, live=True)
+        strong = teacher.policy.shift and self.config().distill_weight > 0 and epochs >= STRONG_EPOCHS
+        epochs, usual, count = self.epochs_in(length, net, strong), teacher.batch_size, len(teacher.split)
         least = MIN_BATCH_SIZE if math.isfinite(length.seconds) and not is_accelerated() else usual
         most = max(usual, min(fullest_batch_size(net), count // MIN_EPOCH_STEPS))
         size = int(min(max(epochs * count / LONG_STEPS, least), most))
-        return Hyperparameters(
-            fine_tuning_rate(net, self.config(epochs, size), length, self.loss, seed, masks), epochs, size
-        )
+        rate = fine_tuning_rate(net, self.config(epochs, size, strong), length, self.loss, seed, masks)
+        return Hyperparameters(rate, epochs, size, strong)
 
     def batches(self, count: int, seed: int) -> Iterator[tuple[Tensor, ...]]:
         size = self.teacher.batch_size
@@ -90,22 +111,50 @@ class Trainer:
             self._losses[net] = float(losses.mean().nan_to_num(math.inf))
         return self._losses[net]
 
-    @torch.enable_grad()
-    def epochs_in(self, length: Length, net: Network) -> float:
-        """Estimate how many epochs of `net` fit in `length`, by timing a forward and a backward pass."""
+    def epochs_in(self, length: Length, net: Network, live: bool = False) -> float:
+        """Estimate how many epochs of `net` fit in `length`, with a teacher that is `live` or remembers if it can."""
         if math.isinf(length.seconds):
             return length.epochs
-        run = placed_for_gradients(with_features(net, self.teacher.task))
-        inputs = [part[: None if is_accelerated() else 2 * MIN_BATCH_SIZE] for part in self._val[0][0]]
-        for _ in range(2):  # The first pass compiles kernels.
-            started = clock.now()
+        if not (seconds := self._trained_seconds.get(net, 0)):
+            seconds = STEP_OVERHEAD * self._passes_seconds(net)
+            seconds += self._teacher_seconds if live or not self.teacher.remembers else 0
+        return min(
+            length.epochs, length.seconds * distributed.size() / max(seconds * len(self.teacher.split), 1e-9)
+        )
+
+    def timed(self, net: Network, sample_seconds: float) -> None:
+        """Record what the training that gave `net` took, which then stands in for the estimate."""
+        self._trained_seconds[net] = sample_seconds
+
+    @cached_property
+    def _teacher_seconds(self) -> float:
+        return self._sample_seconds(lambda inputs: self.teacher.answer(inputs).outputs[0].sum())
+
+    @torch.enable_grad()
+    def _passes_seconds(self, net: Network) -> float:
+        """Time a sample's forward and backward pass."""
+
+        def passes(inputs: Sequence[Tensor]) -> Tensor:
             with autocast():
                 total = torch.stack([part.float().sum() for part in run(*inputs)[0]]).sum()
             if total.requires_grad:
                 total.backward()
-            total.item()  # A GPU has finished only once this is known.
-        sample_seconds = STEP_OVERHEAD * (clock.now() - started) / len(inputs[0]) / distributed.size()
-        return min(length.epochs, length.seconds / max(sample_seconds * len(self.teacher.split), 1e-9))
+            return total
+
+        if net not in self._seconds:
+            run = placed_for_gradients(with_features(net, self.teacher.task))
+            self._seconds[net] = self._sample_seconds(passes)
+        return self._seconds[net]
+
+    def _sample_seconds(self, work: Callable[[Sequence[Tensor]], Tensor]) -> float:
+        """A GPU is timed on a full batch, since on a small one it would mostly wait for the host."""
+        first = self._val[0][0]
+        count = fullest_batch_size(self.dense) or min(len(first[0]), 2 * MIN_BATCH_SIZE)
+        inputs = [laid_out(part[np.arange(count) % len(part)]) for part in first]
+        for _ in range(2):  # The first pass compiles kernels.
+            started = clock.now()
+            work(inputs).item()  # A GPU has finished only once this is known.
+        return (clock.now() - started) / count
 
     def best_of(self, start: Network, trained: Network, expected_epochs: float) -> Network:
         """Return `trained`, unless validation data favours `start` or the weights halfway between the two."""

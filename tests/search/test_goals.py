@@ -7,8 +7,8 @@ from edgeprune.search.goals import MAX_STEP, AccuracyGoal, Measured, Move, Speed
 from edgeprune.tasks import Drop
 
 
-def point(speedup, points, error=0.1, abandoned=()):
-    return Measured(speedup, Drop(points, error, points, error, abandoned))
+def point(speedup, points, error=0.1, abandoned=(), epochs=0):
+    return Measured(speedup, Drop(points, error, points, error, abandoned), epochs)
 
 
 def searched(goal, drop_at, trains):
@@ -17,7 +17,8 @@ def searched(goal, drop_at, trains):
         parent, speedup = goal.next_move(points, index + 1 == goal.max_rounds, trains)
         start = 1 if parent is None else points[parent].speedup
         assert start <= speedup <= start * MAX_STEP**2  # Channels cannot be put back.
-        points.append(point(speedup, drop_at(speedup, index)))
+        epochs = trains + (0 if parent is None else points[parent].epochs)
+        points.append(point(speedup, drop_at(speedup, index), epochs=epochs))
     return points
 
 
@@ -59,12 +60,14 @@ def test_a_model_that_abandons_a_class_is_a_miss():
     assert AccuracyGoal(1).next_move(points, False, True).speedup < 2
 
 
-def test_a_near_miss_is_trained_on_unless_it_is_the_last_chance():
-    goal, points = AccuracyGoal(1), [point(2, 1.3)]
-    assert goal.next_move(points, last=False, trains=True) == Move(0, 2)
-    for last, trains in ((True, True), (False, False)):
-        parent, speedup = goal.next_move(points, last, trains)
-        assert parent is None and 1.4 < speedup < 2
+def test_a_miss_is_kept_if_the_training_to_come_should_mend_it():
+    goal, points = AccuracyGoal(1), [point(2, 1.3, epochs=1)]
+    assert goal.next_move(points, last=False, epochs=2.2) == Move(0, 2)
+    parent, speedup = goal.next_move(points, last=False, epochs=20)
+    assert parent == 0 and speedup > 2.3
+    for last, epochs in ((True, 2.2), (False, 0.5), (False, 0)):  # A last chance takes less risk.
+        parent, speedup = goal.next_move(points, last, epochs)
+        assert parent is None and 1.4 < speedup <= 2
 
 
 def test_a_speed_goal_takes_the_most_accurate_model_that_reaches_it():

@@ -37,7 +37,7 @@ def lead():
     found = distributed.together(gather, net, analyse(net), [], distributed.Shared(split, 4), teacher.match.probe)
     results = {name: tensor - net.state_dict()[name] for name, tensor in trained.named_parameters()}
     results |= {name: one.covariance for name, one in found.layers.items()}
-    results |= {"memory": teacher.targets(np.arange(64), Augmentation(), [torch.zeros(1)]).outputs[0]}
+    results |= {"memory": teacher.recalled(np.arange(64), Augmentation())[0]}
     torch.save(results, f"{sys.argv[3]}/{distributed.size()}.pt")
 
 def work(rank, size):
@@ -51,7 +51,7 @@ for size in (1, 2):
 """
 
 
-def run(*words, processes):
+def run(*words, processes, **variables):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", processes, "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     ended = subprocess.run(
@@ -60,6 +60,7 @@ def run(*words, processes):
             **os.environ,
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            **variables,
         },
         capture_output=True,
         text=True,
@@ -76,7 +77,7 @@ def saved(trained, stripes_file, tmp_path):
 
 def test_two_processes_train_and_gather_as_one_does(saved, stripes_file, tmp_path):
     (script := tmp_path / "work.py").write_text(WORK)
-    run(script, saved, stripes_file, tmp_path, processes=1)
+    run(script, saved, stripes_file, tmp_path, processes=1, CUDA_VISIBLE_DEVICES="")  # CUDA cannot fork.
     one, two = (torch.load(tmp_path / f"{processes}.pt") for processes in (1, 2))
     assert one.keys() == two.keys() and all(tensor.any() for tensor in one.values())
     for name in one:

@@ -14,6 +14,7 @@ from edgeprune.training import learning_rate
 from edgeprune.training import refit as refitting
 from edgeprune.training.augmentation import Augmentation
 from edgeprune.training.distillation import FEATURE_AXES, OutputMatch, leading_axes
+from edgeprune.training.hardware import to_tensors
 from edgeprune.training.loop import Length, Trained
 from edgeprune.training.optimizer import Soap
 from edgeprune.training.teacher import Teacher
@@ -85,7 +86,7 @@ def test_masks_hold_through_training(trained, stripes_file):
     )
 
 
-def test_short_trainings_in_a_row_see_all_of_the_training_data(trained, stripes_file):
+def test_short_trainings_in_a_row_see_all_of_the_training_data(trained, stripes_file, on_the_cpu):
     pruner = pruner_for(trained, stripes_file)
     student, memory = halved(pruner), pruner.trainer.teacher._memory
     student = pruner.fine_tune(student, Length(epochs=0.5), Hyperparameters(0.01, 1))
@@ -149,8 +150,8 @@ def test_images_are_mirrored_only_if_that_keeps_their_class(sided):
 def test_remembered_targets_equal_fresh_ones(trained, stripes_file):
     teacher = pruner_for(trained, stripes_file).trainer.teacher
     teacher.remember(rows := np.array([5, 600, 33]))
-    inputs = tuple(map(torch.from_numpy, teacher.split.batch(rows).inputs))
-    remembered = teacher.targets(rows, Augmentation(), [torch.zeros_like(inputs[0])])
+    inputs = to_tensors(teacher.split.batch(rows).inputs)
+    remembered = teacher.targets(teacher.recalled(rows, Augmentation()))
     torch.testing.assert_close(remembered.outputs, teacher.answer(inputs).outputs, atol=0.1, rtol=0.05)
 
 
