@@ -188,6 +188,7 @@ class Recipe(Job):
     rounds: int = Field(1, ge=1, le=100)
     repair: Literal["refit", "bn", "none"] = "refit"
     distill_weight: float = Field(0.4, ge=0, le=1)
+    unlabelled: Text | None = None
     temperature: float = Field(2, gt=0)
     sparsity: Annotated[Literal["2:4"] | float, BeforeValidator(_sparsity)] | None = None
 
@@ -197,6 +198,8 @@ class Recipe(Job):
             raise ValueError(f"give one goal, not {' and '.join(given)}")
         if self.metric and self.max_drop is None and self.seeks_accuracy:
             raise ValueError("with your own metric, give max_drop in its units")
+        if self.unlabelled and not self.distill_weight:
+            raise ValueError("unlabelled images need distillation, so give a distill_weight above 0")
         if self.bn_sparsity_epochs and self.importance != "bn":
             raise ValueError("bn_sparsity_epochs goes with importance 'bn'")
         if self.searches and (self.importance, self.scope, self.rounds) != ("obs", "local", 1):
@@ -309,7 +312,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} has one key twice, with a hyphen and with an underscore. Remove one.")
     if isinstance(names := values.get("classes"), str) and os.path.isfile(file.parent / names):
         values["classes"] = str(file.parent / names)
-    for key in (*SOURCES, "weights", "target", "out", "plan"):
+    for key in (*SOURCES, "weights", "unlabelled", "target", "out", "plan"):
         if key in values and not isinstance(values[key], str):
             raise InputError(f"{file}: {key} must be text in quotes, not {values[key]!r}.")
         text = values.get(key, "")

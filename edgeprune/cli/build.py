@@ -85,6 +85,7 @@ def command(
     distill_weight: Annotated[
         float | None, option("FRACTION", "Labels get the rest of the loss.", "0.4")
     ] = None,
+    unlabelled: Annotated[str | None, option("DIR", "Further images, with no labels, to distil on.")] = None,
     temperature: Annotated[float | None, option("T", "Softens class scores in distillation.", "2")] = None,
     sparsity: Annotated[str | None, option("FRACTION", "Zero this fraction of the weights, or 2:4.")] = None,
 ) -> None:

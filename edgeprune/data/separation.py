@@ -53,17 +53,9 @@ def held_out_again(dataset: Dataset, earlier: HoldOut) -> Dataset:
 
 def without_overlap(dataset: Dataset) -> Dataset:
     """Take out of val the samples that train has too, and out of test those that either has."""
-    identities: Callable[..., Identities] = cache(lambda source: source.identities())
-
-    def shared(split: Split, other: Split) -> np.ndarray:
-        ours, theirs = identities(split.source), identities(other.source)
-        alike = np.isin(ours.sizes[split.rows], theirs.sizes[other.rows])
-        rivals = other.rows[np.isin(theirs.sizes[other.rows], ours.sizes[split.rows])]
-        alike[alike] = np.isin(ours.hashes(split.rows[alike]), theirs.hashes(rivals))
-        return alike
-
+    identities = cache(lambda source: source.identities())
     train, val, test, notes = dataset.train, dataset.val, dataset.test, []
-    if (seen := shared(val, train)).mean() > 0.5:
+    if (seen := shared(val, train, identities)).mean() > 0.5:
         raise InputError(
             f"{seen.sum():,} of the {len(val):,} samples of val are also in train ({_names(val, seen)}), so val cannot "
             "show what is lost on new data. Give a separate val, or give train alone and a part of it is held out."
@@ -71,12 +63,21 @@ def without_overlap(dataset: Dataset) -> Dataset:
     if seen.any():
         notes.append(f"Left out of val {seen.sum():,} samples that are also in train: {_names(val, seen)}.")
         val = val.subset(np.flatnonzero(~seen))
-    if test and (seen := shared(test, train) | shared(test, val)).any():
+    if test and (seen := shared(test, train, identities) | shared(test, val, identities)).any():
         notes.append(
             f"Left out of test {seen.sum():,} samples that are also in train or val: {_names(test, seen)}."
         )
         test = test.subset(np.flatnonzero(~seen)) or None
     return replace(dataset, val=val, test=test, remarks=(*dataset.remarks, *notes))
+
+
+def shared(split: Split, other: Split, identities: Callable[..., Identities]) -> np.ndarray:
+    """Mark the samples of `split` that `other` has too. `identities` gives those of a source."""
+    ours, theirs = identities(split.source), identities(other.source)
+    alike = np.isin(ours.sizes[split.rows], theirs.sizes[other.rows])
+    rivals = other.rows[np.isin(theirs.sizes[other.rows], ours.sizes[split.rows])]
+    alike[alike] = np.isin(ours.hashes(split.rows[alike]), theirs.hashes(rivals))
+    return alike
 
 
 def _hashes(split: Split) -> np.ndarray:

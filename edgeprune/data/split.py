@@ -123,6 +123,7 @@ class Dataset:
         str, ...
     ] = ()  # The fields of `preprocess.image` that neither the user nor the model stated.
     named_labels: bool = False  # Whether the data name their classes, and do not only number them.
+    unlabelled: Split | None = None  # Further images, which only distillation reads.
 
     @property
     def task(self) -> Task:
@@ -143,4 +144,7 @@ class Dataset:
     @property
     def notes(self) -> list[str]:
         """Sentences for the user. Files are read on first use, so the list can grow during a run."""
-        return list(dict.fromkeys([*self.remarks, *self.train.source.notes(), *self.val.source.notes()]))
+        splits = filter(None, (self.train, self.val, self.unlabelled))
+        return list(
+            dict.fromkeys([*self.remarks, *(note for split in splits for note in split.source.notes())])
+        )

@@ -1,11 +1,13 @@
 """`build`, `train` and `load`. Quick refusals come first: torch is imported only once they have passed."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgeprune import models
 from edgeprune.clock import Stopwatch
+from edgeprune.data.unlabelled import with_unlabelled
 from edgeprune.device import connect
 from edgeprune.errors import InputError
 from edgeprune.files import validated, write_json, write_text
@@ -36,7 +38,7 @@ def build(recipe: Keys = None, **options: Any) -> Report:
     if launch.helps(asked.distributed):
         return launch.run(asked, prepare(asked).dataset, None)
     with (
-        output_folder(asked.out, "build", (asked.model, asked.weights, asked.data)) as out,
+        output_folder(asked.out, "build", (asked.model, asked.weights, asked.data, asked.unlabelled)) as out,
         connect(target, asked.host) as device,
     ):
         stopwatch.paused = lambda: device.engine_seconds
@@ -96,4 +98,6 @@ def prepare(job: Job, new_head: bool = False) -> models.Subject:
         from edgeprune.pipeline.agreement import check_agreement
 
         check_agreement(subject)
+    if folder := getattr(job, "unlabelled", None):
+        return replace(subject, dataset=with_unlabelled(subject.dataset, Path(folder).expanduser()))
     return subject

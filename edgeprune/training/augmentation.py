@@ -12,7 +12,7 @@ from edgeprune.training.hardware import laid_out, uploaded
 
 MAX_SHIFT = 0.125
 ZOOMS = 0.55, 1.15  # The side of a strong view, over the image's. The least shows three tenths of its area.
-MAX_STRETCH = 1.15
+MAX_STRETCH, MAX_BLEND = 1.15, 0.5
 
 
 class Augmentation(NamedTuple):
@@ -65,21 +65,17 @@ class AugmentationPolicy(NamedTuple):
 
         No label holds for the result. It shows the student how the teacher answers between the training samples.
         """
-        zoom, stretch, mirror, across, down, blend = torch.rand(6, len(images), device=images.device)
+        views = self._cropped(images) if self.shift else images
+        blend = MAX_BLEND * torch.rand(len(images), 1, 1, 1, device=images.device)
+        return laid_out(views.lerp(views.roll(1, 0), blend))
+
+    def _cropped(self, images: Tensor) -> Tensor:
+        zoom, stretch, mirror, across, down = torch.rand(5, len(images), device=images.device)
         zoom, stretch = ZOOMS[0] + zoom * (ZOOMS[1] - ZOOMS[0]), MAX_STRETCH ** (2 * stretch - 1)
         width, height, zero = zoom * stretch, zoom / stretch, torch.zeros_like(zoom)
-        across, down = (
-            (2 * draw - 1) * ((1 - side).abs() + MAX_SHIFT)
-            for draw, side in ((across, width), (down, height))
-        )
+        across = (2 * across - 1) * ((1 - width).abs() + MAX_SHIFT)
+        down = (2 * down - 1) * ((1 - height).abs() + MAX_SHIFT)
         width = torch.where(mirror < 0.5 * self.mirror, -width, width)
         affine = torch.stack([width, zero, across, zero, height, down], 1).view(-1, 2, 3)
-        views = F.grid_sample(images, _grid(affine, images), padding_mode="border", align_corners=False)
-        return laid_out(views.lerp(views.roll(1, 0), blend.view(-1, 1, 1, 1) * MIX))
-
-
-def _grid(affine: Tensor, images: Tensor) -> Tensor:
-    return F.affine_grid(affine, list(images.shape), align_corners=False)
-
-
-MIX = 0.5
+        grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -69,7 +69,7 @@ def joined(dataset: Dataset) -> Iterator[None]:
             f"The other processes did not join ({str(error).partition(chr(10))[0]}). "
             "Make the same call in each of them, or give --no-distributed."
         ) from error
-    splits = (dataset.train, dataset.val)
+    splits = filter(None, (dataset.train, dataset.val, dataset.unlabelled))
     parts = [part for split in splits for part in (split.source, split.relabel)]
     _common.extend([*parts, dataset.metric, dataset.loss])
     try:

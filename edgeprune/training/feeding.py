@@ -47,6 +47,9 @@ class Feed:
         if not ragged and DeviceRows.fit(len(split), like := self._read(np.arange(1))):
             self._kept = DeviceRows(len(split), like)
 
+    def __len__(self) -> int:
+        return len(self._split)
+
     def batch(self, indices: np.ndarray) -> Fed:
         return self._fed(indices, None if self._holds(indices) else self._read(indices))
 

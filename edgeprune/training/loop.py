@@ -15,11 +15,10 @@ from edgeprune.network.core import Network, clone
 from edgeprune.network.store import StoredNetwork
 from edgeprune.plan import Run
 from edgeprune.training import distributed
-from edgeprune.training.feeding import Fed, Feed
 from edgeprune.training.hardware import best_device
 from edgeprune.training.objective import Objective, TrainingConfig
 from edgeprune.training.optimizer import Soap
-from edgeprune.training.sampling import balanced_epoch
+from edgeprune.training.sampling import training_batches
 from edgeprune.training.stepping import Stepper
 
 # The learning rate falls in this many equal phases. The clock decides only how many steps each phase has, so
@@ -153,7 +152,7 @@ def descend(
     )
     steps: list[int] = []
     with progress.bar("Training", 1) as report:
-        for phase, batch in zip(_phases(length, config), _batches(config, seed), strict=False):
+        for phase, batch in zip(_phases(length, config), training_batches(config, seed), strict=False):
             steps += [0] * (phase + 1 - len(steps))
             steps[phase] += 1
             done = (phase + 0.5) / PHASES
@@ -177,29 +176,3 @@ def _phases(length: Length, config: TrainingConfig) -> Iterator[int]:
         spent = distributed.total(spent) if config.processes > 1 else spent
         if (done := max(step / (length.epochs * config.steps_per_epoch), spent)) >= 1:
             return
-
-
-def _batches(config: TrainingConfig, seed: int) -> Iterator[Fed]:
-    """Yield this process's part of each batch, without end.
-
-    With a teacher, the first epoch follows the order in which it computes its targets, from `first_batch` on.
-    """
-    random, count = np.random.default_rng([seed, config.first_batch]), len(config.split)
-
-    def epochs() -> Iterator[np.ndarray]:
-        for epoch in itertools.count():
-            if not config.teacher:
-                order = random.permutation(count)
-            else:
-                order = balanced_epoch(config.split, random) if epoch else np.arange(count)
-            # A few samples come twice, so that the batches are all of one size.
-            batches = np.resize(order, (config.steps_per_epoch, math.ceil(count / config.steps_per_epoch)))
-            first = config.first_batch % len(batches)
-            for rows in (*batches[first:], *batches[:first]):
-                if config.teacher and config.recalls:
-                    config.teacher.remember(rows)
-                enough = len(rows) >= 2 * config.processes
-                yield rows[distributed.rank() :: config.processes] if enough else rows
-
-    feed = config.teacher.feed if config.teacher else Feed(config.split, config.distill_weight < 1)
-    return feed.batches(epochs())

@@ -65,10 +65,14 @@ class TrainingConfig(NamedTuple):
         """Return sqrt(weights / samples). A network with much can overfit, and one with little can only underfit."""
         return math.sqrt(sum(weight.numel() for weight in net.parameters()) / len(self.split))
 
+    def mild_samples(self, batch_size: int) -> int:
+        """Return how many samples at the start of a batch get only the augmentation that keeps their labels."""
+        return math.ceil(batch_size * LABELLED_FRACTION) if self.strong else batch_size
+
     def example(self, batch: Fed, augmentation: Augmentation) -> Example:
         """Augment a batch, with its labels and its remembered targets."""
         indices, inputs, labels = batch
-        count = math.ceil(len(indices) * LABELLED_FRACTION) if self.strong else len(indices)
+        count = self.mild_samples(len(indices))
         if self.strong:
             mild, rest = augmentation.image(inputs[0][:count]), inputs[0][count:]
             inputs = (torch.cat([mild, self.policy.distorted(rest)]) if len(rest) else mild,)

@@ -40,12 +40,21 @@ class Targets(NamedTuple):
 class Teacher:
     """A classifier's answers hold under a shift, so they can be computed once; others are computed at each step."""
 
-    def __init__(self, net: Network, task: Task, split: Split, temperature: float, seed: int = 0) -> None:
+    def __init__(
+        self,
+        net: Network,
+        task: Task,
+        split: Split,
+        temperature: float,
+        seed: int = 0,
+        unlabelled: Split | None = None,
+    ) -> None:
         self.task, self.split = task, split.sample(len(split), seed)
         self.batch_size = distilling_batch_size(net)
         self._net = placed_to_run(with_features(net, task))
         self.uses_labels = split.labelled and trains_on_labels(task)
         self.feed = Feed(self.split, self.uses_labels)
+        self.unlabelled = unlabelled and Feed(unlabelled, False)
         trial = split.sample(TRIAL_BATCHES * self.batch_size, 0)
         batches = list(sample_batches(trial, self.batch_size))
         self._axes: dict[int, Tensor] = {}  # By feature.

@@ -51,7 +51,7 @@ class Trainer:
     def __init__(self, dense: Network, dataset: Dataset, recipe: Recipe) -> None:
         self.dense, self._dataset, self._recipe = dense, dataset, recipe
         self.teacher = teacher = distributed.replicated(
-            Teacher, dense, dataset.task, dataset.train, recipe.temperature, recipe.seed
+            Teacher, dense, dataset.task, dataset.train, recipe.temperature, recipe.seed, dataset.unlabelled
         )
         val = dataset.val.sample(LOSS_BATCHES * teacher.batch_size, 0)
         self._val = [(one, teacher.answer(one).outputs) for one in sample_batches(val, teacher.batch_size)]
@@ -88,7 +88,8 @@ class Trainer:
         A GPU takes no less time for a smaller batch, and gets a larger one where the steps are ample.
         """
         teacher, epochs = self.teacher, self.epochs_in(length, net, live=True)
-        strong = teacher.policy.shift and self.config().distill_weight > 0 and epochs >= STRONG_EPOCHS
+        fewest = 1 if teacher.unlabelled else STRONG_EPOCHS if teacher.policy.shift else math.inf
+        strong = self.config().distill_weight > 0 and math.inf > fewest <= epochs
         epochs, usual, count = self.epochs_in(length, net, strong), teacher.batch_size, len(teacher.split)
         least = MIN_BATCH_SIZE if math.isfinite(length.seconds) and not is_accelerated() else usual
         most = max(usual, min(fullest_batch_size(net), count // MIN_EPOCH_STEPS))

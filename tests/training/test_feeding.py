@@ -87,14 +87,21 @@ def subject_of(task, root):
 
 @pytest.mark.parametrize("gpu_double", [1 << 30], indirect=True)
 @pytest.mark.parametrize("task", ["classification", "segmentation", "detection"])
-def test_no_training_step_waits_for_the_device(gpu_double, tmp_path, monkeypatch, task):
+@pytest.mark.parametrize("strong", [False, True])
+def test_no_training_step_waits_for_the_device(gpu_double, tmp_path, monkeypatch, task, strong):
     monkeypatch.setattr(optimizer, "EARLY_STEPS", 1)
     monkeypatch.setattr(optimizer, "REBASE_EVERY", 2)
     subject = subject_of(task, tmp_path)
     net, dataset = subject.model, subject.dataset
     teacher = Teacher(net, dataset.task, dataset.train, 2)
     config = TrainingConfig(
-        dataset.task, teacher.split, teacher.policy, 4, teacher, 0.5 if teacher.uses_labels else 1
+        dataset.task,
+        teacher.split,
+        teacher.policy,
+        4,
+        teacher,
+        0.5 if teacher.uses_labels else 1,
+        strong=strong,
     )
     objective, counts = Objective(net, config), []
     with waits() as found:
