@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,21 +19,11 @@ def edgeprune(*words):
     """Run the command with an empty cache. Gives its exit code, wall seconds and peak memory in GB."""
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "edgeprune", *map(str, words)]
+        script = Path(sys.executable).with_name("edgeprune")
+        command = [*([script] if script.exists() else [sys.executable, "-m", "edgeprune"]), *map(str, words)]
         process = subprocess.Popen(command, env={**os.environ, "EDGEPRUNE_CACHE": cache})
         _, status, usage = os.wait4(process.pid, 0)
     return os.waitstatus_to_exitcode(status), time.monotonic() - started, usage.ru_maxrss / 1e6
-
-
-@contextmanager
-def on_cores(count):
-    """Processes started meanwhile are confined to that many cores."""
-    allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(allowed)[:count])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, allowed)
 
 
 def build(out, *words):

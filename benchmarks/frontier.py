@@ -1,194 +1,110 @@
 """Accuracy against latency: edgeprune beside the tuned peer, with equal time and cores for each build.
 
-    python benchmarks/frontier.py IMAGENETTE CIFAR10 OUT [WORKLOAD ...] [--plot FILE.svg]
+    python benchmarks/frontier.py DATA_ROOT OUT [WORKLOAD ...] [--seconds S] [--jobs N] [--cores C] [--only STAGE,...]
 
-Builds that OUT already holds are not repeated. Each workload's files are then scored on the whole held-out split
-and timed side by side in one run. The peer's latency at our accuracy is read off its own frontier, log-linearly.
+DATA_ROOT holds imagenette, cifar10 and cifar100 as class folders, and bccd. What OUT already holds is not repeated.
+Needs `pip install torch-pruning ultralytics`. The stages, of which all but the first need the first:
+
+    baselines  trains the dense models that have no published weights, and scores every dense model
+    rates      tunes the peer's learning rate by short trials
+    peer       bisects the peer's ladder of settings for the accuracy goal; needs rates
+    ours       runs `edgeprune build`
+    untrained  the peer with no pruning or training, at each of a few resolutions
+    report     times each workload's files side by side; needs only OUT/*/*.json and OUT/*/*.onnx
 """
 
 import argparse
-import subprocess
+import json
+import math
+import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from common import accuracy, build, edgeprune, on_cores, side_by_side
+import job_queue
+from frontier_workloads import MAX_DROP, WORKLOADS, point_name
 
-from edgeprune import data
-
-HERE = Path(__file__).parent
-CHECK_SECONDS = 100
+STAGES = ("baselines", "rates", "peer", "ours", "untrained", "report")
+SLACK_SECONDS = 240  # For starting and scoring, before a job is taken to hang.
 
 
-class Workload(NamedTuple):
-    model: str  # One of nets.py's is first trained on CIFAR-10.
-    size: int
-    seconds: int
-    cores: int
-    peer: str  # Its settings, each as working size, ratio and learning rate.
-    ours: tuple = ("--max-drop 2", "--max-drop 2 --no-resize")
-    checks: tuple = ()  # Builds that show whether a goal holds. They get CHECK_SECONDS, and face no peer.
-
-
-WORKLOADS = {
-    "resnet18": Workload(
-        "timm:resnet18.a1_in1k", 160, 300, 2, "160:0:0 144:0:0 160:0.1:2e-3 160:0.25:4e-3 128:0.1:2e-3"
-    ),
-    "resnet50": Workload(
-        "timm:resnet50.a1_in1k",
-        160,
-        600,
-        2,
-        "160:0:0 144:0:0 128:0:0 112:0:0 128:0.1:5e-4",
-        ("--max-drop 2",),
-    ),
-    "mobilenetv2": Workload(
-        "timm:mobilenetv2_100.ra_in1k",
-        160,
-        600,
-        1,
-        "160:0:0 144:0:0 128:0:5e-4 160:0.1:1e-3",
-        checks=("--ratio 0 --epochs 0", "--speedup 2", "--latency-ms 0.5"),
-    ),
-    "resnet20": Workload(
-        "resnet20",
-        32,
-        300,
-        1,
-        "32:0:0 28:0:2e-3 32:0.25:4e-3 32:0.5:4e-3",
-        tuple(f"--max-drop 2 --seed {seed}" for seed in range(5)),
-    ),
-    "deit": Workload("timm:deit_tiny_patch16_224.fb_in1k", 224, 300, 1, "224:0:0 192:0:0 160:0:0"),
-}
-
-
-class Runs:
-    def __init__(self, name, imagenette, cifar10, out):
-        self.workload, self.out = WORKLOADS[name], out / name
-        self.model, self.images = self.workload.model, imagenette
-        if ":" not in self.model:
-            factory, self.model, self.images = (
-                f"{HERE / 'nets.py'}:{self.model}",
-                self.out / "trained",
-                cifar10,
-            )
-            if not self.model.exists():
-                options = (
-                    "--input-size",
-                    self.workload.size,
-                    "--epochs",
-                    12,
-                    "--mirror",
-                    "--out",
-                    self.model,
-                )
-                edgeprune("train", "--model", factory, "--data", cifar10, *options)
-        self.out.mkdir(parents=True, exist_ok=True)
-
-    def ours(self, options):
-        out = self.out / "_".join(options.replace("--", "").split())
-        if not (out / "report.json").exists():
-            source = ("--model", self.model, "--data", self.images, "--input-size", self.workload.size)
-            seconds = CHECK_SECONDS if options in self.workload.checks else self.workload.seconds
-            with on_cores(self.workload.cores):
-                build(out, *source, "--target", "cpu", "--time-budget", seconds, *options.split())
-        return out / "model.onnx"
-
-    def peer(self, setting):
-        path = self.out / f"peer_{setting.replace(':', '_')}.onnx"
+def next_rung(workload, folder, builds):
+    """The first rung of the bisection that is not built yet, or None after that many builds."""
+    goal = json.loads((folder / "dense.json").read_text())["score"] - MAX_DROP
+    low, high = 0, len(workload.rungs)
+    for _ in range(builds):
+        if low == high:
+            break
+        middle = (low + high) // 2
+        path = folder / f"{point_name(*workload.rungs[middle])}.json"
         if not path.exists():
-            words = (
-                self.model,
-                self.images,
-                self.workload.size,
-                *setting.split(":"),
-                self.workload.seconds,
-                path,
-            )
-            with on_cores(self.workload.cores):
-                subprocess.run([sys.executable, HERE / "torch_pruning_peer.py", *map(str, words)], check=True)
-        return path
-
-    def points(self):
-        """Top-1 and milliseconds, by name."""
-        paths = {f"edgeprune {options}": self.ours(options) for options in self.workload.ours}
-        paths |= {f"check {options}": self.ours(options) for options in self.workload.checks}
-        paths |= {f"peer {setting}": self.peer(setting) for setting in self.workload.peer.split()}
-        built, size = next(iter(paths.values())), self.workload.size
-        dataset = data.open_for_model(self.images, built, [(1, 3, size, size)])
-        paths["FP32"] = built.with_name("baseline.onnx")
-        ms = side_by_side(paths, seconds=1)
-        return {name: (accuracy(path, dataset), ms[name]) for name, path in paths.items()}
+            return middle
+        holds = max(json.loads(path.read_text())["scores"].values()) >= goal
+        low, high = (middle + 1, high) if holds else (low, middle)
+    return None
 
 
-def series_of(points, size):
-    starts = {
-        "edgeprune": "edgeprune",
-        "Torch-Pruning + ORT": "peer",
-        "Torch-Pruning + ORT, full resolution": f"peer {size}:",
-    }
-    return {
-        label: frontier([point for name, point in points.items() if name.startswith(start)])
-        for label, start in starts.items()
-    }
+def steps(name, args):
+    """Each step of a workload whose inputs exist, as its stage, its result's name, its seconds and its argument."""
+    workload, folder = WORKLOADS[name], args.out / name
+    if not (folder / "dense.json").exists():
+        yield "baselines", "dense", args.baseline_seconds, 0
+        return
+    yield "ours", "ours", args.seconds, 0
+    for size in workload.untrained:
+        yield "untrained", point_name(size), 0, size
+    if workload.rates and not (folder / "rates.json").exists():
+        yield "rates", "rates", args.trial_seconds, 0
+    elif workload.rates and (rung := next_rung(workload, folder, args.peer_builds)) is not None:
+        yield "peer", point_name(*workload.rungs[rung]), args.seconds, rung
 
 
-def frontier(points):
-    """The (accuracy, ms) points that no other beats on both, least accurate first."""
-    return sorted(p for p in points if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points))
+def ready(args):
+    """In the order of the stages, which puts the longest chains of jobs first."""
+    found = [(name, *step) for name in args.workloads for step in steps(name, args) if step[0] in args.only]
+    for name, stage, stem, seconds, argument in sorted(found, key=lambda step: STAGES.index(step[1])):
+        result, script = args.out / name / f"{stem}.json", Path(__file__).with_name("frontier_jobs.py")
+        command = [sys.executable, script, stage, name, args.data_root, result, seconds, argument]
+        repeats = len(WORKLOADS[name].rates) if stage == "rates" else 1
+        yield job_queue.Job(command, result, 1.25 * repeats * seconds + SLACK_SECONDS)
 
 
-def gain(point, rivals):
-    """By the two rivals that do best, so that a further one never helps us. Past their ends, only a bound is known."""
-    (top1, latency), (scores, ms) = point, np.array(rivals).T
-    below, above = np.flatnonzero(scores <= top1), np.flatnonzero(scores > top1)
-    pairs = [[low, high] for low in below for high in above] or [slice(None)]
-    ratio = min(np.exp(np.interp(top1, scores[pair], np.log(ms[pair]))) for pair in pairs) / latency
-    return f"{'under ' * int(top1 < scores[0])}{'over ' * int(top1 > scores[-1])}{ratio:.2f}x"
-
-
-def plot(results, path):
-    from matplotlib import pyplot, ticker
-
-    pyplot.rcParams["svg.fonttype"] = "none"
-    figure = pyplot.figure(figsize=(9, 3 * -(-len(results) // 2)), layout="constrained")
-    for place, (workload, series) in enumerate(results.items(), 1):
-        axes = figure.add_subplot(-(-len(results) // 2), 2, place)
-        for (label, points), style in zip(series.items(), ("C0s-", "C1o-", "C1o:"), strict=True):
-            scores, ms = np.array(points).T
-            axes.plot(ms, scores, style, label=label)
-        axes.set(xscale="log", title=workload, xlabel="ms (ONNX Runtime, one thread)", ylabel="Top-1")
-        axes.xaxis.set(
-            major_locator=ticker.LogLocator(subs=(1, 2, 3, 5)), minor_formatter=ticker.NullFormatter()
-        )
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    figure.savefig(path, metadata={"Date": None})
+def arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data_root", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--seconds", type=float, default=180, help="for each build, ours or the peer's")
+    parser.add_argument("--jobs", type=int, help="at a time; by default as many as the cores allow")
+    parser.add_argument("--cores", type=int, default=2, help="for each job")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=STAGES, metavar="STAGE,...")
+    parser.add_argument("--peer-builds", type=int, default=3, help="for each workload, with those in OUT")
+    parser.add_argument("--trial-seconds", type=float, default=12, help="for each of the peer's rates")
+    parser.add_argument(
+        "--baseline-seconds", type=float, default=math.inf, help="shortens a baseline's schedule to fit"
+    )
+    args = parser.parse_intermixed_args()
+    if unknown := {*args.workloads} - {*WORKLOADS} | {*args.only} - {*STAGES}:
+        parser.error(f"no such workload or stage: {', '.join(sorted(unknown))}")
+    args.workloads = args.workloads or list(WORKLOADS)
+    return args
 
 
 def main(args):
-    results = {}
-    for workload in args.workloads or WORKLOADS:
-        points = Runs(workload, args.imagenette, args.cifar10, args.out).points()
-        results[workload] = series = series_of(points, WORKLOADS[workload].size)
-        print(
-            f"\n| {workload} | Top-1 | ms | Over the peer | Over the peer at full resolution |\n{'|---' * 5}|"
-        )
-        for name, point in points.items():
-            gains = [
-                gain(point, peer) if name.startswith("edgeprune") else "" for peer in [*series.values()][1:]
-            ]
-            print(f"| {name} | {point[0]:.2f} | {point[1]:.3f} | {' | '.join(gains)} |", flush=True)
-    if args.plot:
-        plot(results, args.plot)
+    os.environ["YOLO_OFFLINE"] = "true"
+    failed = []
+    if {*args.only} - {"report"}:
+        failed = job_queue.run_all(lambda: ready(args), job_queue.core_sets(args.jobs, args.cores))
+        for name in args.workloads:
+            for stage, *_ in steps(name, args):
+                if stage in ("baselines", "rates") and (stage == "baselines" or "peer" in args.only):
+                    print(f"{name} waits for the stage '{stage}'.")
+    if "report" in args.only:
+        from frontier_report import report
+
+        report(args.out, args.workloads)
+    if failed:
+        sys.exit(f"Failed: {', '.join(str(job.log) for job in failed)}")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    for folder in ("imagenette", "cifar10", "out"):
-        parser.add_argument(folder, type=Path)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--plot", type=Path)
-    main(parser.parse_args())
+    main(arguments())

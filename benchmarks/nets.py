@@ -1,4 +1,4 @@
-"""Networks for CIFAR-10 and CamVid, as factories for --model."""
+"""Networks for CIFAR, BCCD and CamVid, as factories for --model."""
 
 import timm
 from torch import Tensor, nn
@@ -51,6 +51,18 @@ def resnet18():
 
 def mobilenetv2():
     return timm.create_model("mobilenetv2_100.ra_in1k", pretrained=True, num_classes=10)
+
+
+def resnet18_cifar100():
+    return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=100)
+
+
+def yolov5n():
+    from ultralytics.nn.tasks import DetectionModel
+
+    model = DetectionModel("yolov5n.yaml", nc=3, verbose=False)
+    model.names = dict(enumerate(("Platelets", "RBC", "WBC")))
+    return model
 
 
 def vgg6():

@@ -1,97 +1,87 @@
-"""The tuned peer, for frontier.py: MODEL DATA SIZE WORKING_SIZE RATIO RATE SECONDS OUT.onnx.
+"""The peer's cuts, for frontier.py: a lower resolution, and Torch-Pruning (Taylor, isomorphic, rounded widths)."""
 
-Torch-Pruning (Taylor, isomorphic, widths rounded to 16), bf16 AdamW with warm-up and cosine decay, then ONNX
-Runtime's INT8. It gets edgeprune's data loader, augmentation and allocator settings, and spends none of its
-time on scoring. With a rate of 0 it does not train, which suits an unpruned model at a lower resolution.
-"""
+import torch
+import torch_pruning
+from plain_training import DEVICE
+from torch import nn
+from torch.nn import functional as F
 
-import math
-import sys
-import time
-from pathlib import Path
-
-STARTED = time.monotonic()
-BATCH, FINISHING_SECONDS = 32, 6
+IMPORTANCE_BATCHES = 10
 
 
-def dense_model(spec, data, size):
-    """The plain nn.Module that edgeprune starts from, its last layer, and its data."""
-    import nets
-    import timm
-    import torch
-
-    from edgeprune import models
-    from edgeprune.network.layers import layer_name, layers_of
-
-    subject = models.prepare(spec, data, input_size=(size, size))
-    weights, head = subject.model.state_dict(), layer_name(layers_of(subject.model)[-1])
-    if spec.startswith("timm:"):
-        model = timm.create_model(spec.removeprefix("timm:"), num_classes=len(weights[f"{head}.weight"]))
-    else:  # A folder that `edgeprune train` made from it.
-        model = nets.resnet20()
-    missing = model.load_state_dict(weights, strict=False).missing_keys
-    assert all(name.endswith("num_batches_tracked") for name in missing), missing
-    return model.to(memory_format=torch.channels_last), model.get_submodule(head), subject.dataset
+class Pruner(torch_pruning.pruner.BasePruner):
+    def _round_to(self, n_pruned, current_channels, round_to):
+        """To the nearest multiple. Torch-Pruning rounds down, and leaves whole a layer that would reach zero."""
+        kept = max(round((current_channels - n_pruned) / round_to), 1) * round_to
+        return max(current_channels - kept, 0)
 
 
-def main(spec, data, size, working_size, ratio, rate, seconds, out):
-    import numpy as np
-    import torch
-    import torch_pruning
-    from common import ort_int8
-    from torch.nn.functional import cross_entropy
+class Attention(nn.Module):
+    """timm's, with however many heads are left."""
 
-    from edgeprune.training.augmentation import AugmentationPolicy
-    from edgeprune.training.hardware import autocast, reuse_freed_memory, to_tensors
+    def __init__(self, original):
+        super().__init__()
+        self.qkv, self.proj, self.head_dim = original.qkv, original.proj, original.head_dim
 
-    reuse_freed_memory()
-    torch.manual_seed(0)
-    core, head, dataset = dense_model(spec, data, size)
-    if hasattr(core, "set_input_size"):
+    def forward(self, x, **_):
+        tokens, width = int(x.shape[1]), self.proj.in_features
+        parts = self.qkv(x).reshape(-1, tokens, 3, width // self.head_dim, self.head_dim)
+        mixed = F.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4).unbind(0))
+        return self.proj(mixed.transpose(1, 2).reshape(-1, tokens, width))
+
+
+def detection_head(model):
+    return next((one for one in model.modules() if hasattr(one, "dfl")), None)
+
+
+def at_size(core, size, working_size):
+    """Takes the same input, and shrinks it first. A detector's boxes stay in the input's pixels."""
+    if hasattr(core, "patch_embed"):
         core.set_input_size((working_size, working_size))
-    shrink = torch.nn.Upsample(working_size, mode="bilinear")
-    model = core if working_size == size else torch.nn.Sequential(shrink, core)
-    random, example = np.random.default_rng(0), torch.zeros(1, 3, size, size)
-
-    def losses():
-        while True:
-            for rows in np.array_split(random.permutation(len(dataset.train)), len(dataset.train) // BATCH):
-                inputs, labels = dataset.train.batch(rows)
-                with autocast():
-                    scores = model(
-                        AugmentationPolicy(True, True).draw(random, 1).image(to_tensors(inputs)[0])
-                    )
-                yield cross_entropy(scores.float(), torch.from_numpy(labels))
-
-    stream = losses()
-    if ratio:
-        pruner = torch_pruning.pruner.BasePruner(
-            model.eval(),
-            example,
-            torch_pruning.importance.GroupTaylorImportance(),
-            pruning_ratio=ratio,
-            global_pruning=True,
-            isomorphic=True,
-            round_to=16,
-            ignored_layers=[head],
-        )
-        for _ in range(10):
-            next(stream).backward()
-        pruner.step()
-    model.train().to(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.05, fused=True)
-    begun, deadline = time.monotonic(), STARTED + seconds - FINISHING_SECONDS
-    while rate and (done := (time.monotonic() - begun) / (deadline - begun)) < 1:
-        optimizer.param_groups[0]["lr"] = rate * min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
-        optimizer.zero_grad()
-        next(stream).backward()
-        optimizer.step()
-    plain = out.with_suffix(".fp32.onnx")
-    torch.onnx.export(model.eval(), (example,), plain, dynamo=False, opset_version=17, input_names=["input"])
-    ort_int8(plain, dataset.train, out)
-    print(f"the peer took {time.monotonic() - STARTED:.0f} s")
+        for block in core.blocks:
+            block.attn = Attention(block.attn)
+    if head := detection_head(core):
+        head.stride, head.shape = head.stride * size / working_size, None
+    shrink = nn.Upsample((working_size, working_size), mode="bilinear")
+    return nn.Sequential(nn.Identity() if working_size == size else shrink, core)
 
 
-if __name__ == "__main__":
-    kinds = (str, str, int, int, float, float, float, Path)
-    main(*(kind(word) for kind, word in zip(kinds, sys.argv[1:], strict=True)))
+def family_options(model, ratio):
+    if head := detection_head(model):
+        return {
+            "ignored_layers": [head.dfl.conv, *(branch[-1] for branch in (*head.cv2, *head.cv3))],
+            "output_transform": lambda output: (output[1]["boxes"], output[1]["scores"]),
+        }
+    classifier = [one for one in model.modules() if isinstance(one, nn.Linear)][-1]
+    attentions = [one for one in model.modules() if isinstance(one, Attention)]
+    if not attentions:
+        return {"ignored_layers": [classifier]}
+    return {
+        "ignored_layers": [classifier, model[1].patch_embed.proj],
+        "num_heads": {one.qkv: one.proj.in_features // one.head_dim for one in attentions},
+        "prune_num_heads": True,
+        "prune_head_dims": False,
+        "head_pruning_ratio": ratio,
+    }
+
+
+def prune(model, feed, size, ratio, round_to):
+    """In place. A transformer loses heads and hidden units, and keeps its embedding."""
+    torch.manual_seed(0)
+    model.eval().to(DEVICE)
+    for _ in range(IMPORTANCE_BATCHES):
+        feed.loss(model, 1).backward()
+    Pruner(
+        model.cpu(),  # Slicing is many small steps, each of which would wait on a GPU.
+        torch.zeros(1, 3, size, size),
+        torch_pruning.importance.GroupTaylorImportance(),
+        pruning_ratio=ratio,
+        global_pruning=True,
+        isomorphic=True,
+        round_to=round_to,
+        **family_options(model, ratio),
+    ).step()
+    model.zero_grad()
+    if head := detection_head(model):
+        head.shape = None
+    print("Widths:", *(len(one.weight) for one in model.modules() if isinstance(one, nn.Conv2d | nn.Linear)))
