@@ -5,8 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from edgeprune.graph import layers
 from edgeprune.graph.edit import add, attribute, constant, dims, only_reader, operand, replace
-from edgeprune.graph.layers import is_layer
 
 # Up to here the two products of a resize cost less than ONNX Runtime's Resize.
 _LARGEST_BLOCK = 16
@@ -15,7 +15,7 @@ _FEWEST_PLACES = 256
 
 def rewrite(graph: ir.Graph) -> None:
     for node in list(graph):
-        if node.op_type == "MatMul" and is_layer(node):
+        if node.op_type == "MatMul" and layers.is_layer(node):
             _join_bias(node)
         elif node.op_type == "Resize" and operand(node, 0).is_graph_input():
             _shrink_by_products(node)
@@ -30,7 +30,23 @@ def _spell_out_softmax(node: ir.Node) -> None:
     if not sizes or math.prod(sizes[axis + 1 :]) < _FEWEST_PLACES:
         return
     odds = add(node, "Exp", add(node, "Sub", x, add(node, "ReduceMax", x, axes=[axis])))
-    replace(node, add(node, "Div", odds, add(node, "ReduceSum", odds, np.array([axis]))))
+    reader = only_reader(node.outputs[0])
+    if axis == 1 and reader and all(sizes[1:]) and (values := _bin_values(reader, sizes)) is not None:
+        # An expectation, as a detector takes for each edge of a box: one product gives both of its sums.
+        rows = add(node, "Reshape", odds, np.array([-1, sizes[1], math.prod(sizes[2:])]))
+        sums = add(node, "MatMul", np.stack([values, np.ones_like(values)]), rows)
+        parts = (add(node, "Slice", sums, *np.array([[row], [row + 1], [1]])) for row in (0, 1))
+        replace(reader, add(node, "Reshape", add(node, "Div", *parts), np.array([-1, 1, *sizes[2:]])))
+    else:
+        replace(node, add(node, "Div", odds, add(node, "ReduceSum", odds, np.array([axis]))))
+
+
+def _bin_values(reader: ir.Node, sizes: list[int]) -> np.ndarray | None:
+    """Return the weights of a convolution that only takes one weighted sum of the channels at each place."""
+    weights = constant(reader, 1) if reader.op_type == "Conv" else None
+    if weights is None or weights.size != sizes[1] or dims(reader.outputs[0])[1:] != [1, *sizes[2:]]:
+        return None
+    return None if layers.bias(reader).any() else weights.ravel()
 
 
 def _join_bias(product: ir.Node) -> None:

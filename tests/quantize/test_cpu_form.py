@@ -88,6 +88,20 @@ def test_a_reduced_input_is_resized_by_products(size):
     assert error(prepared, module, x) < 1e-5
 
 
+@pytest.mark.parametrize("size", [(10, 10), (9, 10)])
+def test_a_nearest_upsampling_copies_pixels_though_its_last_block_is_cut_short(size):
+    module, x = nn.Sequential(conv(3, 16, 3, 2), nn.Upsample(size)), images(2, size=10)
+    prepared = passes.prepare(exported(module, x), CPU)
+    assert "Resize" not in ops(prepared) and error(prepared, module, x) < 1e-5
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_expectation_over_a_softmax_is_one_product(bias):
+    module, x = nn.Sequential(conv(3, 16), nn.Softmax(1), nn.Conv2d(16, 1, 1, bias=bias)), images(2, size=16)
+    prepared = passes.prepare(exported(module, x), CPU)
+    assert ("ReduceSum" in ops(prepared)) == bias and error(prepared, module, x) < 1e-5
+
+
 def test_depthwise_widths_become_multiples_of_16():
     prepared = passes.prepare(exported(mobile(width=24), images(1)), CPU)
     assert [
