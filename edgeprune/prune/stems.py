@@ -126,7 +126,8 @@ def grafted(net: Network, site: Site, stem: Stem, channels: Tensor | slice = sli
 def with_patches(net: Network, patch: int) -> Network | None:
     """A network with a fitted stem, reading patches of that side straight from its input. None if it cannot."""
     old, size = patch_of(net) or 0, shape_of(inputs_of(net)[0])[2:]
-    if (smaller := resized(net, tuple(side // patch * old for side in size))) is None:
+    working, covered = (tuple(side // patch * width for side in size) for width in (old, patch))
+    if (smaller := resized(net, working, covered)) is None:
         return None
     layer = _node(smaller, STEM)
     # How much of each old pixel, stretched over the new patch, lies on each new one.

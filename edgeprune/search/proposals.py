@@ -31,7 +31,10 @@ class Proposer:
         self._parent_ms, self._steps = self._cost.predict(parent.net), cache(self._all_steps)
         # A stem is fitted only roughly, so it needs training.
         site = stems.site_of(parent.net) if trains and cost.judges_structure else None
-        may_resize = pruner.recipe.resize and pruner.trainer.teacher.split.images
+        teacher = pruner.trainer.teacher
+        # At a lower resolution a detector repeats its boxes, which only NMS removes.
+        lacks_nms = teacher.task.boxes is not None and teacher.task.boxes.nms_iou >= 1
+        may_resize = pruner.recipe.resize and teacher.split.images and not lacks_nms
         may_replace = site is not None and not pruner.limits.caps.keys() & site.layers
         found = variants(pruner.dense.net, parent.net, may_resize, may_replace)
         workable = ([one for one in series if self._pays(one)] for series in found)
