@@ -133,7 +133,8 @@ class Search:
         """Successive halving: share the epochs among the students, and go on with the better half."""
         pruner, trainer = self.rounds.pruner, self.rounds.pruner.trainer
         while len(students) > 1:
-            length, settings = Length(epochs=epochs / len(students)), self.rounds.settings(students[0])
+            length = Length(epochs=epochs / len(students))
+            settings = trainer.for_part(self.rounds.settings(students[0]), students[0].net, TRIAL_FRACTION)
             trained = (pruner.fine_tune(student, length, settings) for student in students)
             students = sorted(trained, key=lambda student: trainer.loss(student.net))[: len(students) // 2]
         return students[0]

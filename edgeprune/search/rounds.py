@@ -71,7 +71,8 @@ class Rounds:
             if budget.left().is_empty:
                 return student
             settings, length = self.settings(student), budget.for_rounds(index, index + 1, weights)
-            trained = self.pruner.fine_tune(student, length, settings, cache.within("checkpoint"))
+            own = self.pruner.trainer.for_part(settings, student.net, weights[index] / sum(weights))
+            trained = self.pruner.fine_tune(student, length, own, cache.within("checkpoint"))
             if trained.net is student.net:  # Training made it worse.
                 self._settings = settings._replace(learning_rate=settings.learning_rate / RATE_STEP)
             return trained

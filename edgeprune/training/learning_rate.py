@@ -60,16 +60,25 @@ def fine_tuning_rate(
     masks: Mapping[str, Tensor] | None = None,
 ) -> float:
     """Run trials, unless time limits the training to so few steps that they would take over a tenth of them."""
-    steps = (
-        config.expected_epochs * len(config.split) / (config.teacher or config).batch_size / config.processes
-    )
-    if math.isinf(length.seconds) or steps >= LONG_STEPS:
+    if math.isinf(length.seconds) or _length_factor(config) == 1:
         return best_rate(net, config, Length(epochs=config.expected_epochs), loss, seed, masks)
-    # The floor is for a long training. A short one has no time to recover from moving far.
-    return max(
-        RATES[1] * (2 if answers_everywhere(net) else 1),
-        _floored(0, net, config) * math.sqrt(steps / LONG_STEPS),
-    )
+    return max(_gentle_rate(net), _floored(0, net, config) * _length_factor(config))
+
+
+def rate_for_part(rate: float, net: Network, config: TrainingConfig, part: float) -> float:
+    """Lower the rate of a whole training for a part of it that has a schedule of its own."""
+    factor = _length_factor(config, part) / max(_length_factor(config), 1e-9)
+    return max(rate * factor, min(rate, _gentle_rate(net)))
+
+
+def _length_factor(config: TrainingConfig, part: float = 1) -> float:
+    """Return sqrt(steps / LONG_STEPS), up to 1. A short training has no time to recover from moving far."""
+    samples = part * config.expected_epochs * len(config.split)
+    return math.sqrt(min(samples / (config.teacher or config).batch_size / config.processes / LONG_STEPS, 1))
+
+
+def _gentle_rate(net: Network) -> float:
+    return RATES[1] * (2 if answers_everywhere(net) else 1)
 
 
 def _floored(rate: float, net: Network, config: TrainingConfig) -> float:

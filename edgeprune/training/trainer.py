@@ -26,7 +26,7 @@ from edgeprune.training.hardware import (
     runner,
     sample_batches,
 )
-from edgeprune.training.learning_rate import LONG_STEPS, fine_tuning_rate
+from edgeprune.training.learning_rate import LONG_STEPS, fine_tuning_rate, rate_for_part
 from edgeprune.training.loop import Length, Masks, halfway
 from edgeprune.training.objective import AMPLE_EPOCHS, TrainingConfig
 from edgeprune.training.teacher import Teacher
@@ -37,7 +37,7 @@ MIN_BATCH_SIZE = 8
 MIN_EPOCH_STEPS = 8  # With fewer, a batch is so much of the data that its noise no longer regularises.
 STEP_OVERHEAD = 1.5  # The data and the optimizer add about half to the network's own passes.
 # With time for this many epochs beside a live teacher, new views of the samples teach more than further passes do.
-STRONG_EPOCHS = 10
+STRONG_EPOCHS = 6
 
 
 class Hyperparameters(NamedTuple):
@@ -96,6 +96,11 @@ class Trainer:
         size = int(min(max(epochs * count / LONG_STEPS, least), most))
         rate = fine_tuning_rate(net, self.config(epochs, size, strong), length, self.loss, seed, masks)
         return Hyperparameters(rate, epochs, size, strong)
+
+    def for_part(self, settings: Hyperparameters, net: Network, part: float) -> Hyperparameters:
+        """Return the settings for a training that is that part of all the build's."""
+        rate = rate_for_part(settings.learning_rate, net, self.config(settings.expected_epochs), part)
+        return settings._replace(learning_rate=rate)
 
     def batches(self, count: int, seed: int) -> Iterator[tuple[Tensor, ...]]:
         size = self.teacher.batch_size
