@@ -22,6 +22,7 @@ class Prune(Frozen):
     relus: tuple[str, ...] = ()  # The smooth activations that become ReLU.
     resolution: tuple[PositiveInt, ...] | None = None
     patch: PositiveInt | None = None  # The side of the patches that a fitted stem reads.
+    pooling: str | None = None  # The node after which a transformer's tokens are pooled.
 
 
 class Factor(Frozen):

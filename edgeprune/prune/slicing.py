@@ -11,6 +11,7 @@ from edgeprune.network.core import Network, annotate, args_of, clone, op_name, s
 from edgeprune.network.layers import GROUPS_ARGUMENT, groups_of, is_layer, layers_of, loses_whole_groups
 from edgeprune.prune.attention import FUSED
 from edgeprune.prune.channels import Channels
+from edgeprune.prune.tokens import unpooled
 from edgeprune.prune.tracer import FILLS
 
 Keep = NDArray[np.bool_]  # For each unit, whether it stays.
@@ -58,7 +59,7 @@ def _rewrite_shape(node: fx.Node, channels: Channels, keep: Keep) -> None:
 
 def _rewrite_sizes(node: fx.Node, channels: Channels, keep: Keep) -> None:
     name, args, source = op_name(node), args_of(node), next(iter(node.all_input_nodes), None)
-    if source is None or (before := channels.tensors.get(source.name)) is None:
+    if source is None or (before := channels.tensors.get(unpooled(source).name)) is None:
         return
     kept = keep[before.units]
     dim = before.dim - len(shape_of(source))

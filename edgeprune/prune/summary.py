@@ -7,6 +7,7 @@ from edgeprune.prune.channels import analyse
 from edgeprune.prune.factoring import FIRST_FACTOR
 from edgeprune.prune.resolution import working_size
 from edgeprune.prune.stems import patch_of, site_of
+from edgeprune.prune.tokens import pooling_of
 from edgeprune.prune.widening import with_output_projections
 from edgeprune.recipe import Recipe
 from edgeprune.records import Layer
@@ -44,6 +45,9 @@ def notes(recipe: Recipe, dense: Network, pruned: Network) -> list[str]:
         )
     if size != working_size(dense):
         notes.append(f"Inside, the model works at {size[0]}x{size[1]}; --no-resize forbids that.")
+    if pooling := pooling_of(pruned):
+        later = next((layer_name(node) for node in producers_of(pruned) if node > pooling), "the output")
+        notes.append(f"From {later} on, each 2x2 patch tokens are pooled into one.")
     names = [
         {node.name for node in net.graph.nodes if op_name(node) in kinds}
         for net, kinds in ((dense, SMOOTH), (pruned, ["relu"]))

@@ -18,9 +18,8 @@ from edgeprune.prune.allocation import Allocation
 from edgeprune.prune.analysis import ImportanceAnalysis, Student, WidthLimits
 from edgeprune.prune.factoring import Factoring
 from edgeprune.prune.importance import SLIMMING_RATE, slimming_penalty
-from edgeprune.prune.resolution import resized, working_size
 from edgeprune.prune.sparsity import Masks, choose_masks, masked
-from edgeprune.prune.variants import Variant, at_resolution
+from edgeprune.prune.variants import Variant, at_resolution, like
 from edgeprune.prune.widening import with_output_projections
 from edgeprune.recipe import Recipe
 from edgeprune.training import distributed, loop
@@ -108,7 +107,7 @@ class Pruner:
             torch.manual_seed(seed := self.seed(student))
             return stems.fitted_stem(student.net, site, self.trainer.batches(STATISTICS_BATCHES, seed))
 
-        analysis, variant = self.analysis(student), Variant(step.resolution, step.patch)
+        analysis, variant = self.analysis(student), Variant(step.resolution, step.patch, step.pooling)
         dropped = tuple(block for block in analysis.blocks if block.sum in step.dropped_blocks)
         allocation = Allocation(step.units, dropped, rectified=step.relus)
         compensate = self.recipe.searches or self.recipe.repair == "refit"
@@ -132,8 +131,7 @@ class Pruner:
         if self.recipe.repair == "bn":
             net = self._recalibrated(student)
         elif self.recipe.repair == "refit":
-            if (size := working_size(net)) != working_size(dense):
-                dense = resized(dense, size) or dense
+            dense = like(dense, net)
             sample = teacher.split.sample(REFIT_BATCHES * teacher.batch_size, self.seed(student))
             net = min(refit(net, dense, student.kept, sample, deadline), net, key=self.trainer.loss)
         return student._replace(net=net).after(plan.Repair(expired_checks=tuple(deadline.expired_checks)))
