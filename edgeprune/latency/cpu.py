@@ -24,6 +24,7 @@ from edgeprune.prune.cost import Row, RowCosts
 _TYPICAL_NS = {
     "macs": 0.0016,
     "stem macs": 0.005,  # Few input channels cannot fill the vector units.
+    "image": 0.6,  # Each value that the first layer reads is first rearranged and converted.
     "depthwise macs": 0.01,
     "attention macs": 0.01,
     "reads": 0.012,
@@ -116,6 +117,8 @@ def _terms(node: fx.Node) -> Iterator[tuple]:
         positions, taps = outputs / shape_of(node)[channel_axis(node)], math.prod(shape_of(weight)[2:])
         if kind == "macs":
             yield "reads", positions * taps * fan_in, source
+        if kind == "stem macs" and op_name(source) in ("placeholder", *_RESAMPLINGS):
+            yield "image", math.prod(shape_of(source))
         if kind != "stem macs" and taps > 1:
             yield "taps", positions * taps
         yield "writes", outputs, node

@@ -101,7 +101,8 @@ class Proposer:
                 np.linspace(first, last, len(groups)) + random.uniform(-0.15, 0.15, len(groups)), 0, 0.99
             )
             units = tuple(int(one[int(ratio * len(one))]) for one, ratio in zip(options, ratios, strict=True))
-            variant = self._series[index % len(self._series)][: 1 + index // len(self._series)][-1]
+            turn, series = divmod(index, len(self._series))
+            variant = self._series[series][-(turn % 2)]  # The finest of each, and then the coarsest.
             yield self._pruner.prune(self._parent, plan.Prune(units=units, **variant._asdict())).net
 
     def _pays(self, variant: Variant) -> bool:
