@@ -102,7 +102,7 @@ class ImportanceAnalysis:
         """The allocation that leaves 1 - `ratio` of the dense network's channels, in each group or in all."""
         groups = self.channels.groups
         left = np.array([self._left[group.layers[0]] for group in groups])
-        ratios = list(np.maximum(1 - (1 - ratio) / left, 0))
+        ratios: list[float] = list(np.maximum(1 - (1 - ratio) / left, 0))
         if scope == "global" and groups:
             widths = np.array([group.width for group in groups])
             ratios = allocation.global_ratios(

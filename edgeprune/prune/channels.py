@@ -153,10 +153,10 @@ def _groups(unit_count: int, tensors: list[Axis], producers: dict[fx.Node, Ids])
         signature[units], labels = labels + split, labels + len(kinds)
     members, writers = defaultdict(list), defaultdict[int, dict[fx.Node, int]](dict)
     for unit in range(1, unit_count):
-        members[signature[unit]].append(unit)
+        members[int(signature[unit])].append(unit)
     for node, ids in producers.items():
-        for unit, count in zip(*np.unique(ids[ids > 0], return_counts=True), strict=True):
-            writers[signature[unit]][node] = int(count)
+        for written, count in zip(*np.unique(ids[ids > 0], return_counts=True), strict=True):
+            writers[int(signature[written])][node] = int(count)
     return [_group(np.array(own, np.int32), writers[label]) for label, own in members.items()]
 
 

@@ -37,9 +37,8 @@ class Histogram:
         bins = bins[bins % (_BINS // 2) != 0]
         centres = ((bins << _SHIFT) | (1 << (_SHIFT - 1))).view(np.float32).astype(np.float64)
         order = np.argsort(centres)
-        return centres[order].clip(self.low, self.high), self.counts[bins[order]] / max(
-            self.counts[bins].sum(), 1
-        )
+        total = max(int(self.counts[bins].sum()), 1)
+        return centres[order].clip(self.low, self.high), self.counts[bins[order]] / total
 
 
 def choose(histogram: Histogram, method: str, symmetric: bool) -> Range:

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -156,7 +155,7 @@ class Trainer:
         """A GPU is timed on a full batch, since on a small one it would mostly wait for the host."""
         first = self._val[0][0]
         count = fullest_batch_size(self.dense) or min(len(first[0]), 2 * MIN_BATCH_SIZE)
-        inputs = [laid_out(part[np.arange(count) % len(part)]) for part in first]
+        inputs = [laid_out(part[torch.arange(count) % len(part)]) for part in first]
         for _ in range(2):  # The first pass compiles kernels.
             started = clock.now()
             work(inputs).item()  # A GPU has finished only once this is known.
