@@ -1,9 +1,9 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 VENV ?= .venv
 BIN := $(VENV)/bin
-FLOORS ?= .venv-floors
-FLOORS_PYTHON ?= 3.10
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+MINOR := -c 'import sys; print(sys.version_info[:2])'
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
 
 .PHONY: install demo test test-floors lint
 
@@ -13,11 +13,11 @@ demo: install
 	$(BIN)/edgeprune demo
 
 test: install
-	$(call PYTEST,$(VENV))
+	$(PYTEST)
 
-# The same tests on the oldest Python, with the lowest version of each dependency that pyproject.toml allows.
-test-floors: $(FLOORS)/.installed
-	$(call PYTEST,$(FLOORS))
+# The harness on its oldest Python, with the lowest version of each dependency that it allows.
+test-floors: install
+	$(BIN)/pytest -q -m installs --floors --no-skips $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -25,16 +25,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml .python-version
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' 2>/dev/null || { \
+		echo "edgeprune needs Python $(VERSION), and '$(PYTHON)' is missing or older. Install it, as with" \
+			"'pyenv install $(VERSION)' or 'uv python install $(VERSION)', or give its path: make PYTHON=PATH" >&2; exit 1; }
+	@[ ! -e $(VENV)/pyvenv.cfg ] || [ "$$($(BIN)/python $(MINOR) 2>/dev/null)" = "$$($(PYTHON) $(MINOR))" ] || { \
+		echo "$(VENV) was made by another Python than $(PYTHON). Delete it, or give another folder: make VENV=PATH" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(PIP_ARGS) --editable ".[dev]"
-	touch $@
-
-# Where pyenv manages Python, its shim for the old one fails unless PYENV_VERSION selects it.
-$(FLOORS)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(FLOORS)-uv
-	$(FLOORS)-uv/bin/pip install --quiet uv
-	PYENV_VERSION=$(FLOORS_PYTHON) $(FLOORS)-uv/bin/uv venv --quiet --clear --python $(FLOORS_PYTHON) $(FLOORS)
-	$(FLOORS)-uv/bin/uv pip compile --quiet --python $(FLOORS) --resolution lowest-direct --extra hf pyproject.toml -o $(FLOORS)/floors.txt
-	$(FLOORS)-uv/bin/uv pip install --quiet --python $(FLOORS) --constraints $(FLOORS)/floors.txt --editable ".[dev]"
 	touch $@

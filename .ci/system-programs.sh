@@ -15,3 +15,9 @@ fi
 if ! "$EDGEPRUNE_TEST_PYTHON36" -c "import onnx, onnxruntime, PIL" 2>/dev/null; then
     "$EDGEPRUNE_TEST_PYTHON36" -m pip install -q --only-binary :all: onnx==1.11.0 onnxruntime==1.10.0 pillow==8.4.0
 fi
+
+# JetPack 6's Python, on which the tests install the harness.
+export EDGEPRUNE_TEST_PYTHON310=/opt/edgeprune-python310/bin/python
+if [ ! -x "$EDGEPRUNE_TEST_PYTHON310" ]; then
+    micromamba create -y -q -p /opt/edgeprune-python310 -c conda-forge python=3.10
+fi

@@ -8,6 +8,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="Fail a test that skips, unless it needs a GPU.")
+    parser.addoption("--floors", action="store_true", help="Install the harness with its lowest versions.")
 
 
 def pytest_collection_finish():

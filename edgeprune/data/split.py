@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from edgeprune.data.preprocess import Preprocess
 from edgeprune.data.task import Task
 from edgeprune.errors import InputError
 
-Indices = Sequence[int] | np.ndarray
+Indices: TypeAlias = Sequence[int] | np.ndarray
 
 
 class Batch(NamedTuple):

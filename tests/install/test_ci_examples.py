@@ -1,10 +1,11 @@
-"""The hosted examples of docs/ci/, with their commands read from the files and run as a runner would."""
+"""The hosted examples of docs/ci/, with their commands read from the files and run as a runner would.
+
+The runner has Python 3.10, the oldest that the harness allows.
+"""
 
 import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import onnx
@@ -17,8 +18,8 @@ from torch import nn
 import edgeprune
 from tests.data.samples import class_folders
 from tests.data.scenes import YoloDouble, as_yolo
+from tests.install.harness import HARNESS, ROOT, harness_modules, python310_folder
 
-ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.installs
 
 
@@ -29,14 +30,19 @@ def example(name):
 class Repository:
     """A user's project, and the runner's shell in its checkout. Nothing of this environment's Python is on its path."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, constraints):
         self.folder, self.summary = folder, folder / "summary.md"
         self.variables = {"EDGEPRUNE_SOURCE": str(ROOT / "distributions/harness"), "GATE_DATA": ""}
+        (folder / "constraints.txt").write_text("\n".join(constraints))
+        self.runner = {
+            "PATH": f"{python310_folder()}{os.pathsep}{os.environ['PATH']}",
+            "PIP_NO_COMPILE": "0",
+            "PIP_CONSTRAINT": str(folder / "constraints.txt"),
+        }
 
     def shell(self, script, **variables):
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
-        path = f"{Path(sys.base_prefix, 'bin')}{os.pathsep}{os.environ['PATH']}"
-        environment = inherited | {"PATH": path, "PIP_NO_COMPILE": "0"} | variables
+        environment = inherited | self.runner | variables
         return subprocess.run(
             ["bash", "-e", "-c", script], cwd=self.folder, env=environment, capture_output=True, text=True
         )
@@ -71,8 +77,11 @@ class Repository:
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    repository = Repository(tmp_path_factory.mktemp("repository"))
+def repository(tmp_path_factory, pytestconfig):
+    floors = [line.replace(">=", "==") for line in HARNESS["dependencies"]]
+    repository = Repository(
+        tmp_path_factory.mktemp("repository"), floors if pytestconfig.getoption("--floors") else []
+    )
     ended = repository.step("Install edgeprune without torch")
     assert ended.returncode == 0, ended.stderr
     return repository
@@ -110,9 +119,28 @@ def test_the_install_is_whole_and_says_what_needs_torch(repository):
     assert "No module named 'torch'" in repository.shell(".gate/bin/python -c 'import torch'").stderr
     ended = repository.shell(".gate/bin/edgeprune targets; .gate/bin/edgeprune doctor --target cpu")
     assert ended.returncode == 0 and "jetson-orin-nano" in ended.stdout, ended.stderr
-    ended = repository.shell(".gate/bin/edgeprune demo")
-    assert ended.returncode == 2 and "pip install ." in ended.stderr and "Traceback" not in ended.stderr
-    assert not list(repository.folder.glob("edgeprune-demo/*"))
+    for words in ("demo", "build --model net.py:create --data photos --target cpu"):
+        ended = repository.shell(f".gate/bin/edgeprune {words}")
+        assert ended.returncode == 2 and "pip install ." in ended.stderr and "Traceback" not in ended.stderr
+    assert not list(repository.folder.glob("edgeprune-*/*"))
+
+
+def test_every_module_of_the_harness_loads_on_python_3_10(repository):
+    assert repository.shell(".gate/bin/python --version").stdout.startswith("Python 3.10.")
+    # The agent's modules load the board's own libraries, and other tests run them on 3.6.
+    modules = [module for module in harness_modules() if not module.startswith("edgeprune.agent.")]
+    ended = repository.shell(f".gate/bin/python -c 'import {', '.join(modules)}'")
+    assert ended.returncode == 0, ended.stderr
+
+
+def test_the_harness_packages_and_times_a_detector(repository, tmp_path, agent_double):
+    data = as_yolo(tmp_path / "data", 24) / "data.yaml"
+    deploy_folder(tmp_path, YoloDouble(8), data)
+    ended = repository.shell(
+        f".gate/bin/edgeprune package {tmp_path}/build --for app --frames 72x128 --out {tmp_path}/app\n"
+        f".gate/bin/edgeprune bench {tmp_path}/app --target cpu --seconds 0.1 --data {data}"
+    )
+    assert ended.returncode == 0 and "mAP" in ended.stdout, ended.stdout + ended.stderr
 
 
 def test_github_passes_a_first_classifier_and_a_faster_one(repository, tmp_path, agent_double):
