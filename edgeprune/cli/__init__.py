@@ -51,7 +51,7 @@ for _module in (
 def _run() -> None:
     try:
         app(prog_name="edgeprune")
-    except ModuleNotFoundError:
+    except (ModuleNotFoundError, SyntaxError):  # The modules that need torch also need a newer Python.
         require_torch()
         raise
 

@@ -2,12 +2,9 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeVar
 
 from edgeprune.data import Dataset
 from edgeprune.recipe import Job
-
-Result = TypeVar("Result")
 
 
 def under_torchrun(distributed: bool) -> bool:
@@ -19,7 +16,7 @@ def helps(distributed: bool) -> bool:
     return under_torchrun(distributed) and os.environ["RANK"] != "0"
 
 
-def run(job: Job, dataset: Dataset, lead: Callable[[], Result] | None) -> Result:
+def run[Result](job: Job, dataset: Dataset, lead: Callable[[], Result] | None) -> Result:
     """Every process gets what `lead` returns in the first."""
     if lead and not under_torchrun(job.distributed):
         return lead()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -17,8 +16,6 @@ from edgeprune.graph.parity import aligned, ranked_lengths
 from edgeprune.quantize.calibration import Batches
 from edgeprune.quantize.parameters import QuantParams
 from edgeprune.quantize.watching import pieces, watch
-
-Key = TypeVar("Key", bound=Hashable)
 
 REFERENCE_SAMPLES, _FEWEST_SAMPLES = 64, 8
 _LARGEST_BYTES = 128 << 20
@@ -47,7 +44,7 @@ class FloatReference:
     def outputs(self, run: Callable[[Arrays], Arrays]) -> list[Arrays]:
         return [run(sample) for sample in self.samples]
 
-    def damage(
+    def damage[Key: Hashable](
         self,
         prepared: onnx.ModelProto,
         trials: Mapping[Key, tuple[str, QuantParams]],

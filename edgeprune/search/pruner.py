@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,8 +30,6 @@ from edgeprune.training.trainer import Hyperparameters, Trainer
 
 STATISTICS_BATCHES = 10  # A few hundred images give each layer's covariance many rows for every channel.
 REFIT_BATCHES = 48  # A refit has an unknown for every weight, so its last layers need more.
-
-Result = TypeVar("Result")
 
 
 def starting_point(recipe: Recipe, dense: Network) -> Network:
@@ -197,7 +195,7 @@ class Pruner:
     def _recalibrated(self, student: Student) -> Network:
         return recalibrate(student.net, self.trainer.batches(STATISTICS_BATCHES, self.seed(student)))
 
-    def _once(self, student: Student, key: Any, make: Callable[[], Result]) -> Result:
+    def _once[Result](self, student: Student, key: Any, make: Callable[[], Result]) -> Result:
         """Memoize for the dense network, which a search may return to, and for the latest other student."""
         if (name := repr(student.steps)) not in self._memos:
             self._memos = {"()": self._memos.get("()", {}), name: {}}

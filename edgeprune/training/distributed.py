@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,8 +23,6 @@ from edgeprune.errors import DeviceError
 from edgeprune.network import Network
 from edgeprune.network.store import described, rebuilt
 from edgeprune.training.hardware import best_device, sample_batches
-
-Result = TypeVar("Result")
 
 JOINING = timedelta(minutes=10)
 WAITING = timedelta(days=1)  # The first process may be building an engine.
@@ -99,13 +97,13 @@ def dismiss(result: Any) -> None:
     first((None, result))
 
 
-def together(function: Callable[..., Result], *arguments: Any, **own: Any) -> Result:
+def together[Result](function: Callable[..., Result], *arguments: Any, **own: Any) -> Result:
     """Call `function` in every process. Only this one gets the keywords."""
     first((function, arguments))
     return function(*arguments, **own)
 
 
-def replicated(make: Callable[..., Result], *arguments: Any) -> Result:
+def replicated[Result](make: Callable[..., Result], *arguments: Any) -> Result:
     """Every process makes its own, and later uses that wherever the first one's is an argument."""
     return together(_made, make, arguments)
 
@@ -145,7 +143,7 @@ def _backend(group: Any) -> str:
     return "cpu:gloo,cuda:nccl" if apart and dist.is_nccl_available() else "gloo"
 
 
-def _made(make: Callable[..., Result], arguments: tuple) -> Result:
+def _made[Result](make: Callable[..., Result], arguments: tuple) -> Result:
     made = make(*arguments)
     _common.extend([made] if _groups else [])
     return made
