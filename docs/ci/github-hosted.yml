@@ -11,15 +11,18 @@ jobs:
   gate:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           lfs: true
       - name: Check out the baseline
-        uses: actions/checkout@v5
+        uses: actions/checkout@v7
         with:
           ref: ${{ github.event.pull_request.base.sha }}
           path: base
           lfs: true
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.14"  # ONNX Runtime has no build for 3.15 yet
       - name: Install edgeprune without torch
         env:
           EDGEPRUNE_SOURCE: ${{ vars.EDGEPRUNE_SOURCE }}
@@ -39,7 +42,7 @@ jobs:
       - name: Add to the job summary
         if: ${{ !cancelled() && hashFiles('gate.md') != '' }}
         run: cat gate.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: gate-cpu

@@ -4,7 +4,7 @@
 # To fail a loss of over 1 point of accuracy too, set GATE_DATA to the data's path, and keep the build's
 # preprocess.json beside the model.
 latency-gate:
-  image: python:3.12
+  image: python:3.14  # ONNX Runtime has no build for 3.15 yet
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
   script:
