@@ -16,8 +16,8 @@ from edgeprune.training.hardware import fast_dtype
 
 # For outputs, kernel positions and inputs. A longer axis keeps its own basis: turning it costs more than it saves.
 MAX_ROTATED = (256, 1024, 1024)
-OBSERVE_EVERY, REBASE_EVERY = 4, 48
-EARLY_STEPS = 12  # These find the bases exactly, which waits for the device. Later steps only follow them.
+OBSERVE_EVERY, EARLY_STEPS = 4, 12  # The early steps are all observed.
+REBASE_EVERY = 4, 128  # The gap doubles from the one to the other, as the gradients settle.
 
 
 class Soap(torch.optim.Optimizer):
@@ -34,7 +34,7 @@ class Soap(torch.optim.Optimizer):
         self._stacks = [_Stack(weights) for weights in alike.values()]
         # Adam moves stand-ins that start each step at zero, so that they end it holding the update.
         self._updates = [stack.update for stack in self._stacks]
-        self._adam = torch.optim.Adam(self._updates, 1, (0.9, 0.99), 1e-14, fused=True, capturable=True)
+        self._adam = torch.optim.Adam(self._updates, 1, (0.9, 0.99), 1e-14, fused=True)
         self.steps = 0
 
     @property
@@ -44,12 +44,12 @@ class Soap(torch.optim.Optimizer):
 
     @property
     def rebases(self) -> bool:
-        """Whether the next step moves the bases, or is one of the first, which set up the optimizer's memory."""
-        return self.steps < EARLY_STEPS or self.steps % REBASE_EVERY == 0
+        """Whether the next step moves the bases. The first finds them exactly, which waits for the device."""
+        period = min(max(2 ** self.steps.bit_length() // 2, REBASE_EVERY[0]), REBASE_EVERY[1])
+        return self.steps % period == 0
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        early = self.steps < EARLY_STEPS
         gradients = [weight.grad for weight in self.param_groups[0]["params"] if weight.grad is not None]
         finite = torch.nn.utils.get_total_norm(gradients).isfinite()
         gain = finite / getattr(self, "grad_scale", 1)
@@ -57,9 +57,10 @@ class Soap(torch.optim.Optimizer):
             gradient = stack.gradient(gain)
             if self.observes:
                 stack.observe(gradient)
-            if self.steps % (OBSERVE_EVERY if early else REBASE_EVERY) == 0:
-                stack.rebase(self._adam.state[stack.update], exactly=early)
+            if self.rebases:
+                stack.rebase(self._adam.state[stack.update], exactly=not self.steps)
             stack.update.zero_().grad = _rotated(gradient, stack.bases).float()
+        self._adam.param_groups[0]["capturable"] = finite.is_cuda and torch.cuda.is_current_stream_capturing()
         self._adam.step()
         rate = self.param_groups[0]["lr"] * finite
         for stack in self._stacks:

@@ -89,8 +89,7 @@ def subject_of(task, root):
 @pytest.mark.parametrize("task", ["classification", "segmentation", "detection"])
 @pytest.mark.parametrize("strong", [False, True])
 def test_no_training_step_waits_for_the_device(gpu_double, tmp_path, monkeypatch, task, strong):
-    monkeypatch.setattr(optimizer, "EARLY_STEPS", 1)
-    monkeypatch.setattr(optimizer, "REBASE_EVERY", 2)
+    monkeypatch.setattr(optimizer, "REBASE_EVERY", (2, 2))
     subject = subject_of(task, tmp_path)
     net, dataset = subject.model, subject.dataset
     teacher = Teacher(net, dataset.task, dataset.train, 2)

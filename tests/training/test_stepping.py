@@ -13,7 +13,7 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
 ]
-STEPS = 2 * optimizer.REBASE_EVERY + 10
+STEPS = 110
 
 
 def trained(net, replayable, waits=False):
@@ -45,7 +45,7 @@ def test_replayed_steps_learn_as_launched_ones_do(net, dtype, monkeypatch):
         monkeypatch.setattr(module, "fast_dtype", lambda device: dtype)
     (launched, all_calls), (replayed, calls) = trained(net, False), trained(net, True)
     assert launched < 0.05 and replayed == pytest.approx(launched, rel=0.1)
-    assert all_calls == STEPS and calls < optimizer.EARLY_STEPS + 8
+    assert all_calls == STEPS and calls < STEPS / 5
 
 
 def test_a_loss_that_waits_for_the_device_is_not_replayed(net):
