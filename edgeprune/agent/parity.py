@@ -93,7 +93,8 @@ class _Sums:
         for axis in {1, before.ndim - 1}:
             others = tuple(index for index in range(before.ndim) if index != axis)
             sums = self._by_axis.setdefault(axis, np.zeros((3, before.shape[axis])))
-            sums[0] = np.maximum(sums[0], signal.max(others))
+            peaks = np.maximum(sums[0], signal.max(others))
+            sums[0] = peaks
             sums[1:] += signal.sum(others), noise.sum(others)
         return True
 

@@ -74,8 +74,9 @@ def without_overlap(dataset: Dataset) -> Dataset:
 def shared(split: Split, other: Split, identities: Callable[..., Identities]) -> np.ndarray:
     """Mark the samples of `split` that `other` has too. `identities` gives those of a source."""
     ours, theirs = identities(split.source), identities(other.source)
-    alike = np.isin(ours.sizes[split.rows], theirs.sizes[other.rows])
-    rivals = other.rows[np.isin(theirs.sizes[other.rows], ours.sizes[split.rows])]
+    our_sizes, their_sizes = ours.sizes[split.rows], theirs.sizes[other.rows]
+    alike = np.isin(our_sizes, their_sizes)
+    rivals = other.rows[np.isin(their_sizes, our_sizes)]
     alike[alike] = np.isin(ours.hashes(split.rows[alike]), theirs.hashes(rivals))
     return alike
 

@@ -87,7 +87,9 @@ class Split:
         random = np.random.default_rng(seed)
         order = random.permutation(len(self))
         if self.source.strata is not None:
-            order = order[_spread(self.source.strata[self.rows[order]], self.run, random)]
+            rows = self.rows[order]
+            strata = self.source.strata[rows]
+            order = order[_spread(strata, self.run, random)]
         return self.subset(np.sort(order[count:])), self.subset(order[:count])
 
     def _first_readable(self) -> int:

@@ -64,9 +64,10 @@ def analyse(net: Network) -> Channels:
     tensors = {node.name: axis for node, ids in tracer.tensors.items() if (axis := _axis(units[ids]))}
     tied = {key: units[ids] for key, ids in tracer.tied.items()}
     producers = {node: units[ids] for node, ids in tracer.producers.items()}
+    unit_count = int(units.max()) + 1
     return Channels(
-        groups=_groups(int(units.max()) + 1, list(tensors.values()), producers),
-        unit_count=int(units.max()) + 1,
+        groups=_groups(unit_count, list(tensors.values()), producers),
+        unit_count=unit_count,
         tensors=tensors
         | {
             node.name: Axis(axis, vector)

@@ -72,7 +72,9 @@ class RowCosts:
 
     def savings(self, kept: np.ndarray, group: int, counts: np.ndarray) -> np.ndarray:
         """Return, for the first few of these lower counts, the milliseconds saved in each of the group's rows."""
-        rows, lost = self.rows[group], kept[group] - np.array([kept[group], *counts[: self._lookahead]])
+        rows, now, nearest = self.rows[group], kept[group], counts[: self._lookahead]
+        options = np.array([now, *nearest])
+        lost = now - options
         per_unit = (self._fractions[:, rows] * (self._groups[:, rows] == group)).sum(-1)
         ms = self._price(rows, *(self._left(kept, rows)[:, None] - lost[:, None] * per_unit[:, None]))
         saved = ms[0] - ms[1:]

@@ -43,7 +43,9 @@ def box_overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def rotated(found: np.ndarray) -> np.ndarray:
     """Return each oriented detection as the Gaussian of its area: mean x and y, both variances, and the covariance."""
-    along, across = np.square(found[:, 3:5] - found[:, 1:3]).T / 12
+    sides = found[:, 3:5] - found[:, 1:3]
+    variances = np.square(sides) / 12
+    along, across = variances.T
     cos, sin = np.cos(found[:, 6]), np.sin(found[:, 6])
     spread = [
         along * cos**2 + across * sin**2,
@@ -79,7 +81,9 @@ def _keypoint_similarities(ours: np.ndarray, truth: np.ndarray, boxes: np.ndarra
         raise InputError(f"The model gives {count} keypoints, and the labels have {truth.shape[1]}.")
     sigmas = _PERSON_SIGMAS if ours.shape[1:] == (17, 3) else np.full(count, 1 / count)
     areas, seen = _AREA_OF_BOX * (boxes[:, 2:] - boxes[:, :2]).prod(1, keepdims=True), truth[..., 2] > 0
-    squares = np.square(ours[:, None, :, :2] - truth[..., :2]).sum(3)
+    found, labelled = ours[:, None, :, :2], truth[..., :2]
+    offsets = found - labelled
+    squares = np.square(offsets).sum(3)
     return (np.exp(-squares / (8 * sigmas**2 * areas + _TINY)) * seen).sum(2) / (seen.sum(1) + _TINY)
 
 

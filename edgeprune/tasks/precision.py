@@ -48,9 +48,9 @@ def mean_average_precision(scored: Iterable[tuple]) -> tuple[np.ndarray, int, di
 
 def _by_class(images: Sequence[Scored]) -> tuple[np.ndarray, np.ndarray]:
     """The classes that have objects, and the average precision of each in points."""
-    classes = np.unique(
-        np.concatenate([truth[(truth[:, 5] == 0) & (truth[:, 0] >= 0), 0] for _, truth, _ in images])
-    )
+    labels = np.concatenate([truth[:, :6] for _, truth, _ in images])
+    counted = (labels[:, 5] == 0) & (labels[:, 0] >= 0)
+    classes = np.unique(labels[counted, 0])
     return classes, np.array([_average_precision(images, kind) for kind in classes])
 
 
