@@ -78,12 +78,12 @@ class Repository:
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory, pytestconfig):
-    floors = [line.replace(">=", "==") for line in HARNESS["dependencies"]]
+    floors = [line.replace(">=", "==") + ".*" for line in HARNESS["dependencies"]]
     repository = Repository(
         tmp_path_factory.mktemp("repository"), floors if pytestconfig.getoption("--floors") else []
     )
     ended = repository.step("Install edgeprune without torch")
-    assert ended.returncode == 0, ended.stderr
+    assert ended.returncode == 0, ended.stdout + ended.stderr
     return repository
 
 
