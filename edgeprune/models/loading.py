@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import onnx
 import torch
+from huggingface_hub import constants as hub
 from torch import nn
 
 from edgeprune import network
@@ -49,6 +50,8 @@ def loading(spec: Spec, size: tuple[int, int] | None, training: bool) -> Iterato
 
     The user's own modules can be imported until the block ends, so the model is to be captured inside it.
     """
+    # The hub's HTTP client overflows on a timeout of over 24 days, which is how a user's setting can say "never".
+    hub.HF_HUB_ETAG_TIMEOUT = min(hub.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
     with ExitStack() as stack:
         if spec.allow_pickle:
             stack.enter_context(importing_from(Path.cwd()))

@@ -1,6 +1,8 @@
 """What the user and the checkpoint state of a model: its preprocessing, its classes and its own code."""
 
 import json
+import selectors
+import socket
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from huggingface_hub import constants as hub
 from PIL import Image
 from torch import nn
 from torchvision import models
@@ -183,3 +186,12 @@ def test_a_whole_pickled_model_finds_its_class(tmp_path, monkeypatch):
         assert net(torch.zeros(1, 3, 4, 4)).shape[1] == 5
     with pytest.raises(InputError, match="saved by a script that defined 'Mine'"):
         prepare_alone("b.pt", **options)
+
+
+def test_a_hub_timeout_that_means_never_is_cut_to_one_that_can_be_waited_for(monkeypatch):
+    monkeypatch.setattr(hub, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    prepare_alone(colour_net(), input_size=(8, 8))
+    ours, theirs = socket.socketpair()
+    with ours, theirs, selectors.DefaultSelector() as selector:
+        selector.register(ours, selectors.EVENT_WRITE)
+        assert selector.select(hub.HF_HUB_ETAG_TIMEOUT)
