@@ -90,9 +90,12 @@ def _origin(dataset: Any, places: np.ndarray) -> Origin:
     if hasattr(dataset, "imgs"):
         identities = partial(identity.of_files, [dataset.imgs[place][0] for place in places])
     elif is_array(getattr(dataset, "data", None)):
-        identities = partial(
-            identity.of_arrays, len(places), lambda row: [np.asarray(dataset.data[places[row]])]
-        )
+
+        def raw(row: int) -> list[np.ndarray]:
+            sample = dataset.data[places[row]]
+            return [np.asarray(sample)]
+
+        identities = partial(identity.of_arrays, len(places), raw)
     renumbered = getattr(dataset, "target_transform", None)
     return Origin(
         () if renumbered else tuple(map(str, getattr(dataset, "classes", ()))), settings, identities

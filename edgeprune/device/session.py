@@ -49,9 +49,10 @@ class Session:
         step = batch_size * max(1, MESSAGE_BYTES // sum(array[:batch_size].nbytes for array in arrays))
         results = []
         for start in range(0, len(arrays[0]), step):
+            cut = [array[start : start + step] for array in arrays]
             blocks = [
-                pack(np.ascontiguousarray(array[start : start + step], each.dtype))
-                for each, array in zip(self.inputs, arrays, strict=True)
+                pack(np.ascontiguousarray(part, each.dtype))
+                for each, part in zip(self.inputs, cut, strict=True)
             ]
             results.append([unpack(block) for block in self._agent.call("run", *blocks)])
         return [np.concatenate(parts) for parts in zip(*results, strict=True)]

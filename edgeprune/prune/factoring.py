@@ -76,10 +76,7 @@ class Factoring:
         options = {name: self._options(name, cost, alignment) for name in self._factors}
         ranks: dict[str, int] = {}
         for damage_per_ms in np.geomspace(1e-6, 1e6, 1200):
-            best = {
-                name: table[np.argmin(table[:, 1] - damage_per_ms * table[:, 2])]
-                for name, table in options.items()
-            }
+            best = {name: _best_row(table, damage_per_ms) for name, table in options.items()}
             ranks = {name: int(row[0]) for name, row in best.items() if row[0]}
             if sum(row[2] for row in best.values()) >= wanted_ms:
                 break
@@ -148,6 +145,12 @@ def _moments(
                 positions = values[0].numel() / sample.shape[1] if side else 1
                 sums[node.name][side] += gram(sample) * (positions / len(sample))
     return {name: [moment.cpu() for moment in pair] for name, pair in sums.items()}
+
+
+def _best_row(table: np.ndarray, damage_per_ms: float) -> np.ndarray:
+    damage, saved_ms = table[:, 1], table[:, 2]
+    net_damage = damage - damage_per_ms * saved_ms
+    return table[int(net_damage.argmin())]
 
 
 def _factor(net: Network, node: fx.Node, inputs: Tensor, gradients: Tensor) -> Factors:

@@ -76,14 +76,16 @@ def equalize(
         for name, values in tensors:
             rows = by_channel(values, axes[name])
             lows[name] = np.minimum(lows.get(name, 0), rows.min(1))
-            peaks[name] = np.maximum(peaks.get(name, 0), np.maximum(rows.max(1), -lows[name]))
+            highest = np.maximum(rows.max(1), -lows[name])
+            peaks[name] = np.maximum(peaks.get(name, 0), highest)
     for region in regions:
         factors = _factors(region, [peaks[name] for name in region.watched()])
         reach = max((_GATE_REACH.get(reader.op_type, 0) for reader, _ in region.exits), default=0)
         if reach and (target.backend.integer_regions or ends_its_kernel(region.source, target)):
             # Here the gate's input has 8 bits too, and its negative side grows with the factor.
             depth = (-lows[region.start]).clip(1e-6, reach)
-            factors = np.minimum(factors, np.maximum(1, peaks[region.watched()[0]].max() / 2 / depth))
+            room = peaks[region.watched()[0]].max() / 2 / depth
+            factors = np.minimum(factors, np.maximum(1, room))
         if np.isfinite(factors).all():
             _rescale(region, factors)
     return pack(model)
