@@ -42,11 +42,13 @@ class Soap(torch.optim.Optimizer):
         """Whether the next step adds its gradients to the moments that the bases come from."""
         return self.steps < EARLY_STEPS or self.steps % OBSERVE_EVERY == 0
 
-    @property
-    def rebases(self) -> bool:
-        """Whether the next step moves the bases. The first finds them exactly, which waits for the device."""
-        period = min(max(2 ** self.steps.bit_length() // 2, REBASE_EVERY[0]), REBASE_EVERY[1])
-        return self.steps % period == 0
+    @torch.no_grad()
+    def follow(self) -> None:
+        """Move the bases if that is due. It comes after each step, and apart from it, so that steps are all alike."""
+        last = self.steps - 1
+        period = min(max(2 ** last.bit_length() // 2, REBASE_EVERY[0]), REBASE_EVERY[1])
+        for stack in self._stacks if last > 0 and last % period == 0 else ():
+            stack.rebase(self._adam.state[stack.update], exactly=False)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -57,8 +59,8 @@ class Soap(torch.optim.Optimizer):
             gradient = stack.gradient(gain)
             if self.observes:
                 stack.observe(gradient)
-            if self.rebases:
-                stack.rebase(self._adam.state[stack.update], exactly=not self.steps)
+            if not self.steps:  # This alone waits for the device.
+                stack.rebase({}, exactly=True)
             stack.update.zero_().grad = _rotated(gradient, stack.bases).float()
         self._adam.param_groups[0]["capturable"] = finite.is_cuda and torch.cuda.is_current_stream_capturing()
         self._adam.step()
@@ -110,7 +112,7 @@ class _Stack:
             axis: _eigenvectors(moment, None if exactly else self.bases[axis].float()).to(self.dtype)
             for axis, moment in self.moments.items()
         }
-        if state and self.bases:
+        if state:
             turns = {axis: self.bases[axis].mT @ basis for axis, basis in bases.items()}
             squares = {axis: turn.square() for axis, turn in turns.items()}
             for key, matrices in (("exp_avg", turns), ("exp_avg_sq", squares)):

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from edgeprune import progress
+from edgeprune.data.wording import first_line
 from edgeprune.training.hardware import best_device, fast_dtype
 from edgeprune.training.optimizer import Soap
 
@@ -38,34 +40,46 @@ class Stepper:
 
     def step(self, example: Example, rate: float) -> None:
         self._rate.fill_(rate)
-        if not self._replayable or self._optimizer.rebases:
+        if not self._replayable or not self._optimizer.steps:
             self._run(example)
         elif self._held is None:
             with _waits() as waits:
                 self._run(example)
             self._replayable = not waits  # A graph cannot hold a step that waits for the device.
             self._held = Example(*([part.clone() for part in parts] for parts in example))
+        elif graph := self._graphs.get(self._optimizer.observes) or self._captured(self._held):
+            self._replay(graph, self._held, example)
         else:
-            self._replay(self._held, example)
+            self._run(example)
+        self._optimizer.follow()
 
-    def _replay(self, held: Example, example: Example) -> None:
+    def _replay(self, graph: torch.cuda.CUDAGraph, held: Example, example: Example) -> None:
         for place, part in zip(chain(*held), chain(*example), strict=True):
             place.copy_(part)
-        steps = self._optimizer.steps
-        self._graph(held).replay()
-        self._optimizer.steps = steps + 1
+        graph.replay()
+        self._optimizer.steps += 1
         self._queued.append(torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)))
         if len(self._queued) > MAX_QUEUED_STEPS:
             self._queued.popleft().synchronize()
 
-    def _graph(self, held: Example) -> torch.cuda.CUDAGraph:
-        """The graphs share their memory, as neither reads what the other leaves there."""
-        if (observes := self._optimizer.observes) not in self._graphs:
-            pool = next((other.pool() for other in self._graphs.values()), None)
-            self._graphs[observes] = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graphs[observes], pool, capture_error_mode="thread_local"):
+    def _captured(self, held: Example) -> torch.cuda.CUDAGraph | None:
+        """Record a step without taking it. The graphs share their memory, as neither reads what the other leaves."""
+        graph, steps, observes = torch.cuda.CUDAGraph(), self._optimizer.steps, self._optimizer.observes
+        pool = next((other.pool() for other in self._graphs.values()), None)
+        try:
+            # A capture that fails leaves its own stream as the current one, so the outer block puts ours back.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+            ):
                 self._run(held)
-        return self._graphs[observes]
+            self._graphs[observes] = graph
+        except RuntimeError as error:  # A kernel that cannot be captured, or too little memory.
+            progress.say(f"Training goes on without CUDA graphs: {first_line(error)}")
+            self._replayable, self._graphs = False, {}
+            self._optimizer.zero_grad()
+        self._optimizer.steps = steps
+        return self._graphs.get(observes)
 
     def _run(self, example: Example) -> None:
         self._scaler.scale(self._loss(example)).backward()

@@ -106,6 +106,7 @@ def test_the_optimizer_does_not_care_about_the_weights_scale():
             optimizer.zero_grad()
             (loss := (x @ weight.T / scale - y).square().mean() / y.var()).backward()
             optimizer.step()
+            optimizer.follow()
         return loss.item()
 
     assert max(map(final_loss, (1e-3, 1, 1e3))) < 1e-3

@@ -16,7 +16,7 @@ pytestmark = [
 STEPS = 110
 
 
-def trained(net, replayable, waits=False):
+def trained(net, replayable, waits=False, refuses=False):
     """Return the loss on new samples after a training, and how often Python computed a loss."""
     net, calls = copy.deepcopy(net).cuda(), []
     torch.manual_seed(1)
@@ -24,6 +24,8 @@ def trained(net, replayable, waits=False):
 
     def loss(example):
         calls.append(waits and example.inputs[0].sum().item())
+        if refuses and torch.cuda.is_current_stream_capturing():
+            example.inputs[0].sum().item()
         return (net(*example.inputs) - example.labels[0]).square().mean()
 
     stepper = Stepper(loss, optimizer.Soap(net.parameters()), replayable)
@@ -45,9 +47,15 @@ def test_replayed_steps_learn_as_launched_ones_do(net, dtype, monkeypatch):
         monkeypatch.setattr(module, "fast_dtype", lambda device: dtype)
     (launched, all_calls), (replayed, calls) = trained(net, False), trained(net, True)
     assert launched < 0.05 and replayed == pytest.approx(launched, rel=0.1)
-    assert all_calls == STEPS and calls < STEPS / 5
+    assert all_calls == STEPS and calls == 4
 
 
 def test_a_loss_that_waits_for_the_device_is_not_replayed(net):
     loss, calls = trained(net, True, waits=True)
     assert loss < 0.05 and calls == STEPS
+
+
+def test_training_goes_on_after_a_capture_fails(net):
+    loss, calls = trained(net, True, refuses=True)
+    assert loss < 0.05 and calls == STEPS + 1
+    assert trained(net, True)[1] == 4
