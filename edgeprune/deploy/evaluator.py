@@ -84,8 +84,11 @@ class Evaluator:
                 if on_target:
                     run = stack.enter_context(self.deployer.on_target(model))
                 elif model is not self.baseline:
-                    run = (graph.Runner if device.answers_as_host else self._runner)(
-                        quantize.simulated(model)
+                    simulated = quantize.simulated(model)
+                    run = (
+                        graph.Runner(simulated, native=True)
+                        if device.answers_as_host
+                        else self._runner(simulated)
                     )
                 return tasks.evaluate(run, samples, self._task, self._reference)
 

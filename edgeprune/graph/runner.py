@@ -21,8 +21,17 @@ Arrays = Sequence[np.ndarray]
 class Runner:
     """A model as a function of arrays, for any batch length. TensorRT's Q/DQ form is simulated in float."""
 
-    def __init__(self, model: onnx.ModelProto, threads: int | None = None, keeps_memory: bool = True):
-        """A runner that keeps its memory between calls is quicker, and holds its peak for as long as it lives."""
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        threads: int | None = None,
+        keeps_memory: bool = True,
+        native: bool = False,
+    ):
+        """A runner that keeps its memory between calls is quicker, and holds its peak for as long as it lives.
+
+        A `native` model was quantized for this very CPU. Any other's 8-bit sums are kept exact, at over twice the time.
+        """
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena = keeps_memory
         options.log_severity_level = 4
@@ -32,9 +41,7 @@ class Runner:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if _has_signed_quantizers(model):
             options.add_session_config_entry("session.disable_quant_qdq", "1")
-        elif (
-            _sums_saturate()
-        ):  # The weights may be meant for another CPU. Exact sums take over twice as long.
+        elif not native and _sums_saturate():
             options.add_session_config_entry("session.x64quantprecision", "1")
         try:
             self._session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])

@@ -11,10 +11,13 @@ from edgeprune.tasks import Drop
 
 MARGIN = 0.7  # Standard errors kept in hand, since choosing the fastest that passes favours a lucky one.
 MAX_MARGIN = 0.75  # Of the allowed drop. With all of it, a small val would pass no model, however exact.
-FIRST_STEP = 2  # The first round aims blindly.
+FIRST_AIM, FIRST_AIM_STEPS = (
+    2,
+    1000,
+)  # A first round aims blindly: at that speed-up, given that much training.
 MAX_STEP = 2.5  # The most speed-up that one round adds. Importance scores are local, and mislead past this.
 MIN_STEP = 1.05  # A smaller speed-up is lost in the timing noise, and not worth any damage.
-# A drop is taken to follow (speed-up - HARMLESS)^SPEED_POWER / epochs^TRAINING_POWER. That only aims the rounds.
+# A drop is taken to follow (speed-up - HARMLESS)^SPEED_POWER / steps^TRAINING_POWER. That only aims the rounds.
 HARMLESS, SPEED_POWER, TRAINING_POWER = 0.8, 1.5, 0.3
 MAX_RECOVERY = 2.5  # Part of a drop is detail or capacity that is gone, which no training brings back.
 CAUTION = 0.25  # The headroom that a last round keeps in hand, if a miss would lose half of its speed.
@@ -24,7 +27,7 @@ SPEED_MARGIN = 1.045  # A speed goal is aimed just past, so that it holds when i
 class Measured(NamedTuple):
     speedup: float
     drop: Drop
-    epochs: float = 0  # All the training on its way from the dense model.
+    steps: float = 0  # All the training on its way from the dense model, in batches of the usual size.
 
 
 class Move(NamedTuple):
@@ -38,33 +41,41 @@ class AccuracyGoal(NamedTuple):
     allowed: float
     max_rounds: int = 5  # Steps of up to MAX_STEP then reach past any speed-up that is seen in practice.
 
-    def next_move(self, points: Sequence[Measured], last: bool, epochs: float) -> Move:
-        """Aim at the fastest model that should be safe after that many more `epochs`."""
+    def next_move(self, points: Sequence[Measured], last: bool, steps: float, later: float = 0) -> Move:
+        """Aim at the fastest model that should be safe after that many more `steps`.
+
+        A faster one that needs the `later` steps too is trained on instead, since going back would lose its training.
+        """
         if not points:
-            return Move(None, math.sqrt(FIRST_STEP) if last else FIRST_STEP)
-        move = self._move(points, epochs, 1)
+            reach = ((steps + later) / FIRST_AIM_STEPS or 1) ** (TRAINING_POWER / SPEED_POWER)
+            aim = min(max(HARMLESS + (FIRST_AIM - HARMLESS) * reach, math.sqrt(FIRST_AIM)), MAX_STEP)
+            return Move(None, math.sqrt(aim) if last else aim)
+        move = self._move(points, steps, 1)
+        patient = self._move(points, steps + later, 1).parent
+        if not last and patient is not None and points[patient].speedup > move.speedup:
+            return Move(patient, points[patient].speedup)
         fallback = max((points[n].speedup for n in self._safe(points)), default=1)
         if last:
-            move = self._move(points, epochs, 1 + CAUTION * min(math.log2(move.speedup / fallback), 1))
+            move = self._move(points, steps, 1 + CAUTION * min(math.log2(move.speedup / fallback), 1))
         start = 1 if move.parent is None else points[move.parent].speedup
-        trains_on = epochs and move.parent is not None and (start > fallback or not last)
+        trains_on = steps and move.parent is not None and (start > fallback or not last)
         return (
             move._replace(speedup=start * (1 if trains_on else MIN_STEP))
             if move.speedup < start * MIN_STEP
             else move
         )
 
-    def _move(self, points: Sequence[Measured], epochs: float, wanted: float) -> Move:
+    def _move(self, points: Sequence[Measured], steps: float, wanted: float) -> Move:
         """Go on from the fastest candidate that training should bring to the `wanted` headroom, as far as that lasts."""
 
         def spare(point: Measured, start: float) -> float:
-            """Return the log of the headroom over `wanted`, at the point's speed and `epochs` after `start`."""
-            recovery = ((start + epochs) / point.epochs) ** TRAINING_POWER if point.epochs and epochs else 1
+            """Return the log of the headroom over `wanted`, at the point's speed and `steps` after `start`."""
+            recovery = ((start + steps) / point.steps) ** TRAINING_POWER if point.steps and steps else 1
             return math.log(self._headroom(point.drop, min(recovery, MAX_RECOVERY)) / wanted)
 
-        hopeful = [n for n, one in enumerate(points) if one.speedup > 1 and spare(one, one.epochs) >= 0]
+        hopeful = [n for n, one in enumerate(points) if one.speedup > 1 and spare(one, one.steps) >= 0]
         parent = max(hopeful + self._safe(points), key=lambda n: (points[n].speedup, n), default=None)
-        speedup, start = (1, 0) if parent is None else (points[parent].speedup, points[parent].epochs)
+        speedup, start = (1, 0) if parent is None else (points[parent].speedup, points[parent].steps)
         low, aim = math.log(speedup - HARMLESS), math.log(speedup * MAX_STEP - HARMLESS)
         if parent is not None:
             aim = min(aim, low + (above := max(spare(points[parent], start), 0)) / SPEED_POWER)
@@ -119,9 +130,9 @@ class SpeedGoal(NamedTuple):
     speedup: float
     max_rounds: int = 2  # One round to choose the resolution and the stem, and one to land on the goal.
 
-    def next_move(self, points: Sequence[Measured], last: bool, epochs: float) -> Move:
+    def next_move(self, points: Sequence[Measured], last: bool, steps: float, later: float = 0) -> Move:
         aim = (self.speedup * SPEED_MARGIN) ** (1 if last else 0.75)
-        slower = [n for n, one in enumerate(points) if epochs and 1 < one.speedup <= aim * MIN_STEP]
+        slower = [n for n, one in enumerate(points) if steps and 1 < one.speedup <= aim * MIN_STEP]
         parent = max(slower, key=lambda n: (points[n].speedup, n), default=None)
         return Move(parent, aim if parent is None or points[parent].speedup < aim else points[parent].speedup)
 

@@ -1,11 +1,11 @@
 """The search: each round prunes a candidate to the goal's next aim, fine-tunes it, deploys it and measures it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from edgeprune import progress
+from edgeprune import plan, progress
 from edgeprune.cache import Cache
 from edgeprune.clock import Deadline
 from edgeprune.deploy.candidate import Candidate
@@ -18,7 +18,7 @@ from edgeprune.tasks import Drop
 from edgeprune.training.loop import Length
 
 # For each round, the multiple of its overhead that the time must allow. Three rounds aim nearly as well as five.
-ROUND_COSTS = 0, 1.5, 2.2, 8, 8
+ROUND_COSTS = 0, 1.2, 2.5, 6, 6
 # Of the training left, for each rung of successive halving; five rounds spend under a third.
 TRIAL_FRACTION = 0.04
 MIN_TRIAL_STEPS = 16  # Fewer steps are all warm-up, and rank proposals no better than no training does.
@@ -39,8 +39,8 @@ class Search:
 
     @property
     def points(self) -> list[Measured]:
-        epochs = self.rounds.pruner.epochs_had
-        return [Measured(one.speedup, self.measure_drop(one), epochs(one.student)) for one in self.candidates]
+        steps = self.rounds.pruner.steps_had
+        return [Measured(one.speedup, self.measure_drop(one), steps(one.student)) for one in self.candidates]
 
     def run(self, kept: Cache, name: str) -> None:
         """Fill `candidates`, starting with those that earlier searches left in `kept` under other names."""
@@ -89,25 +89,24 @@ class Search:
         return count
 
     def _overhead(self) -> float:
-        """Analysing and proposing take about half as long as deploying and scoring, which are measured."""
-        return 1.5 * self.deploy_seconds + 1e-9
+        """Proposing and setting up a training take about as long as deploying and scoring, which are measured."""
+        return 2 * self.deploy_seconds + 1e-9
 
     def _round(self, index: int, count: int) -> Student:
         """Later rounds train for longer, since they are the ones whose candidates are deployed."""
         later_seconds = self.deploy_seconds + (count - index - 1) * self._overhead()
         weights, last = range(1, count + 1), index + 1 == count
         # The rounds before the last aim at the end of their own training, so that the last has a model to fall back on.
-        horizon = self.rounds.budget.without(later_seconds).for_rounds(
-            index, max(count - 1, index + 1), weights
-        )
-        return self.rounds.run(index, weights, partial(self._start, last, horizon), later_seconds)
+        budget, stop = self.rounds.budget.without(later_seconds), max(count - 1, index + 1)
+        lengths = [budget.for_rounds(index, end, weights) for end in (stop, count)]
+        return self.rounds.run(index, weights, partial(self._start, last, lengths), later_seconds)
 
-    def _start(self, last: bool, horizon: Length) -> Student:
+    def _start(self, last: bool, lengths: Sequence[Length]) -> Student:
+        """`lengths` are the training by whose end the round's aim should be safe, and all that is left."""
         pruner, budget = self.rounds.pruner, self.rounds.budget.without(self.deploy_seconds)
-        latest = self.candidates[-1].student if self.candidates else None
-        move = self.goal.next_move(
-            self.points, last, pruner.trainer.epochs_in(horizon, latest.net) if latest else 0
-        )
+        latest = (self.candidates and self.candidates[-1].student) or pruner.dense
+        steps, all_steps = (pruner.trainer.steps_in(length, latest.net) for length in lengths)
+        move = self.goal.next_move(self.points, last, steps, all_steps - steps)
         parent = None if move.parent is None else self.candidates[move.parent]
         student = (parent and parent.student) or pruner.dense
         fraction = (parent.speedup if parent else 1) / move.speedup
@@ -121,7 +120,11 @@ class Search:
             length = Length(budget.left().seconds / fraction, budget.epochs).part(TRIAL_FRACTION)
             epochs = pruner.trainer.epochs_in(length, student.net)
             trials = int(epochs * pruner.trainer.config().steps_per_epoch / MIN_TRIAL_STEPS)
-            proposals = proposer.ranked(fraction, factors=True, for_trials=trials > 1)
+            # Where time is short, low-rank layers that lost to plain pruning once are not worked out again.
+            factors = (
+                trials > 1 or not self.candidates or any(isinstance(one, plan.Factor) for one in latest.steps)
+            )
+            proposals = proposer.ranked(fraction, factors, for_trials=trials > 1)
             student = self._halved([one.student for one in proposals[: max(trials, 1)]], epochs)
         # A refit gains nothing where fine-tuning follows.
         return pruner.repair(student, Deadline(budget.left().seconds / 2)) if not budget.trains else student

@@ -159,10 +159,11 @@ class Pruner:
         train = partial(loop.fit, length=length, rate=SLIMMING_RATE)
         return student if length.is_empty else self._trained(student, train, AMPLE_EPOCHS, 0, slimming=True)
 
-    def epochs_had(self, student: Student | None) -> float:
+    def steps_had(self, student: Student | None) -> float:
+        """Return all of a student's training, in batches of the usual size."""
         tunings = [step for step in (student.steps if student else ()) if isinstance(step, plan.FineTune)]
-        batches = ((step.batch_size, sum(sum(run.steps) for run in step.runs)) for step in tunings)
-        return sum(size * count for size, count in batches) * distributed.size() / len(self._dataset.train)
+        samples = sum(step.batch_size * sum(run.steps) for step in tunings for run in step.runs)
+        return samples and samples / self.trainer.teacher.batch_size
 
     def seed(self, student: Student) -> int:
         return int(np.random.default_rng([self.recipe.seed, len(student.steps)]).integers(2**31))

@@ -127,6 +127,10 @@ class Trainer:
             length.epochs, length.seconds * distributed.size() / max(seconds * len(self.teacher.split), 1e-9)
         )
 
+    def steps_in(self, length: Length, net: Network) -> float:
+        """Estimate the same in batches of the usual size."""
+        return self.epochs_in(length, net) * self.config().steps_per_epoch
+
     def timed(self, net: Network, sample_seconds: float) -> None:
         """Record what the training that gave `net` took, which then stands in for the estimate."""
         self._trained_seconds[net] = sample_seconds

@@ -7,18 +7,18 @@ from edgeprune.search.goals import MAX_STEP, AccuracyGoal, Measured, Move, Speed
 from edgeprune.tasks import Drop
 
 
-def point(speedup, points, error=0.1, abandoned=(), epochs=0):
-    return Measured(speedup, Drop(points, error, points, error, abandoned), epochs)
+def point(speedup, points, error=0.1, abandoned=(), steps=0):
+    return Measured(speedup, Drop(points, error, points, error, abandoned), steps)
 
 
 def searched(goal, drop_at, trains):
     points = []
     for index in range(goal.max_rounds):
-        parent, speedup = goal.next_move(points, index + 1 == goal.max_rounds, trains)
+        parent, speedup = goal.next_move(points, index + 1 == goal.max_rounds, 500 * trains)
         start = 1 if parent is None else points[parent].speedup
         assert start <= speedup <= start * MAX_STEP**2  # Channels cannot be put back.
-        epochs = trains + (0 if parent is None else points[parent].epochs)
-        points.append(point(speedup, drop_at(speedup, index), epochs=epochs))
+        steps = 500 * trains + (0 if parent is None else points[parent].steps)
+        points.append(point(speedup, drop_at(speedup, index), steps=steps))
     return points
 
 
@@ -61,12 +61,12 @@ def test_a_model_that_abandons_a_class_is_a_miss():
 
 
 def test_a_miss_is_kept_if_the_training_to_come_should_mend_it():
-    goal, points = AccuracyGoal(1), [point(2, 1.3, epochs=1)]
-    assert goal.next_move(points, last=False, epochs=2.2) == Move(0, 2)
-    parent, speedup = goal.next_move(points, last=False, epochs=20)
+    goal, points = AccuracyGoal(1), [point(2, 1.3, steps=1)]
+    assert goal.next_move(points, last=False, steps=2.2) == Move(0, 2)
+    parent, speedup = goal.next_move(points, last=False, steps=20)
     assert parent == 0 and speedup > 2.3
-    for last, epochs in ((True, 2.2), (False, 0.5), (False, 0)):  # A last chance takes less risk.
-        parent, speedup = goal.next_move(points, last, epochs)
+    for last, steps in ((True, 2.2), (False, 0.5), (False, 0)):  # A last chance takes less risk.
+        parent, speedup = goal.next_move(points, last, steps)
         assert parent is None and 1.4 < speedup <= 2
 
 
@@ -74,3 +74,14 @@ def test_a_speed_goal_takes_the_most_accurate_model_that_reaches_it():
     points = [point(1.5, 0), point(2.1, 3), point(2.5, 2)]
     assert SpeedGoal(2).ranked(points) == [2] and SpeedGoal(9).ranked(points) == [2]
     assert SpeedGoal(1.8).next_move(points, True, True).parent == 0
+
+
+def test_a_miss_that_needs_the_later_rounds_too_is_trained_on():
+    goal, points = AccuracyGoal(1), [point(2, 1.3, steps=1)]
+    assert goal.next_move(points, last=False, steps=0.5).parent is None
+    assert goal.next_move(points, last=False, steps=0.5, later=3) == Move(0, 2)
+
+
+def test_the_first_aim_grows_with_the_training_to_come():
+    aims = [AccuracyGoal(1).next_move([], False, steps, steps).speedup for steps in (1, 100, 500, 1e9)]
+    assert 1 < aims[0] < aims[1] < aims[2] < aims[3] == MAX_STEP
