@@ -100,7 +100,7 @@ class AccuracyGoal(NamedTuple):
 
     def ranked(self, points: Sequence[Measured]) -> list[int]:
         """List the candidates with their margin, fastest first; then, if val resolves the goal, others within it."""
-        safe = sorted(self._safe(points), key=lambda n: -points[n].speedup)
+        safe = sorted(self._safe(points), key=lambda n: (-points[n].speedup, points[n].drop.smoothed))
         within = [
             n
             for n, (speedup, drop, _) in enumerate(points)

@@ -1,9 +1,11 @@
 """The search: each round prunes a candidate to the goal's next aim, fine-tunes it, deploys it and measures it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 
 from edgeprune import plan, progress
 from edgeprune.cache import Cache
@@ -39,8 +41,14 @@ class Search:
 
     @property
     def points(self) -> list[Measured]:
-        steps = self.rounds.pruner.steps_had
-        return [Measured(one.speedup, self.measure_drop(one), steps(one.student)) for one in self.candidates]
+        """Candidates that differ only in their training share a speed, or noise would favour the less trained one."""
+        steps, alike = self.rounds.pruner.steps_had, defaultdict(list)
+        for one in self.candidates:
+            alike[_structure(one)].append(one.speedup)
+        return [
+            Measured(fmean(alike[_structure(one)]), self.measure_drop(one), steps(one.student))
+            for one in self.candidates
+        ]
 
     def run(self, kept: Cache, name: str) -> None:
         """Fill `candidates`, starting with those that earlier searches left in `kept` under other names."""
@@ -109,7 +117,7 @@ class Search:
         move = self.goal.next_move(self.points, last, steps, all_steps - steps)
         parent = None if move.parent is None else self.candidates[move.parent]
         student = (parent and parent.student) or pruner.dense
-        fraction = (parent.speedup if parent else 1) / move.speedup
+        fraction = (1 if move.parent is None else self.points[move.parent].speedup) / move.speedup
         if fraction >= 1:
             return student
         proposer = self._proposer(student)
@@ -153,3 +161,8 @@ class Search:
                 break
             tried.append((proposal, self.latency.speedups([proposal.student.net])[0]))
         return max(tried, key=lambda pair: (min(pair[1], aim / math.sqrt(MIN_STEP)), -pair[1]))[0].student
+
+
+def _structure(candidate: Candidate) -> str:
+    assert candidate.student
+    return repr([step for step in candidate.student.steps if isinstance(step, plan.Prune | plan.Factor)])

@@ -7,12 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from edgeprune import models, tasks
+from edgeprune import models, plan, tasks
 from edgeprune.cache import Cache
 from edgeprune.clock import Stopwatch
 from edgeprune.latency.cpu import CpuCost
 from edgeprune.network.layers import total_macs
 from edgeprune.prune import stems
+from edgeprune.prune.analysis import Student
 from edgeprune.recipe import Recipe
 from edgeprune.search import loop
 from edgeprune.search.goals import AccuracyGoal, SpeedGoal
@@ -57,6 +58,22 @@ def recipe(**options):
 def test_a_speed_goal_is_met_without_much_overshoot(trained, stripes_file, speedup):
     best, _, _ = best_on_a_device_double(trained, stripes_file, SpeedGoal(speedup), epochs=1)
     assert speedup <= best.speedup < speedup * 1.15
+
+
+def test_timing_noise_does_not_rank_a_network_above_its_further_training():
+    pruned = Student(None, {}, (plan.Prune(units=(4,)),))
+    tuned = pruned.after(plan.FineTune(runs=(), expected_epochs=1, batch_size=1))
+    rows = (pruned, 1.6, 0.8), (tuned, 1.5, 0.4), (Student(None, {}, (plan.Prune(units=(8,)),)), 1.2, 0)
+    candidates = [
+        SimpleNamespace(student=one, speedup=x, drop=tasks.Drop(y, 0.1, y, 0.1)) for one, x, y in rows
+    ]
+    rounds, goal = (
+        SimpleNamespace(pruner=SimpleNamespace(steps_had=lambda one: len(one.steps))),
+        AccuracyGoal(1),
+    )
+    points = loop.Search(goal, rounds, None, None, lambda one: one.drop, 1, True, candidates).points
+    assert [one.speedup for one in points] == pytest.approx([1.55, 1.55, 1.2])
+    assert goal.ranked(points)[0] == goal.next_move(points, False, 1).parent == 1
 
 
 def test_a_goal_out_of_reach_gives_the_nearest_model(trained, stripes_file):
