@@ -27,15 +27,15 @@ STAGES = ("baselines", "rates", "peer", "ours", "untrained", "report")
 SLACK_SECONDS = 240  # For starting and scoring, before a job is taken to hang.
 
 
-def next_rung(workload, folder, builds):
+def next_rung(rungs, folder, builds):
     """The first rung of the bisection that is not built yet, or None after that many builds."""
     goal = json.loads((folder / "dense.json").read_text())["score"] - MAX_DROP
-    low, high = 0, len(workload.rungs)
+    low, high = 0, len(rungs)
     for _ in range(builds):
         if low == high:
             break
         middle = (low + high) // 2
-        path = folder / f"{point_name(*workload.rungs[middle])}.json"
+        path = folder / f"{point_name(*rungs[middle])}.json"
         if not path.exists():
             return middle
         holds = max(json.loads(path.read_text())["scores"].values()) >= goal
@@ -52,10 +52,11 @@ def steps(name, args):
     yield "ours", "ours", args.seconds, 0
     for size in workload.untrained:
         yield "untrained", point_name(size), 0, size
+    rungs = workload.rungs[: args.rungs]
     if workload.rates and not (folder / "rates.json").exists():
-        yield "rates", "rates", args.trial_seconds, 0
-    elif workload.rates and (rung := next_rung(workload, folder, args.peer_builds)) is not None:
-        yield "peer", point_name(*workload.rungs[rung]), args.seconds, rung
+        yield "rates", "rates", args.trial_seconds, len(rungs) // 2
+    elif workload.rates and (rung := next_rung(rungs, folder, args.peer_builds)) is not None:
+        yield "peer", point_name(*rungs[rung]), args.seconds, rung
 
 
 def ready(args):
@@ -78,6 +79,9 @@ def arguments():
     parser.add_argument("--cores", type=int, default=2, help="for each job")
     parser.add_argument("--only", type=lambda text: text.split(","), default=STAGES, metavar="STAGE,...")
     parser.add_argument("--peer-builds", type=int, default=3, help="for each workload, with those in OUT")
+    parser.add_argument(
+        "--rungs", type=int, help="of the peer's ladder; a CPU can train only the mildest few"
+    )
     parser.add_argument("--trial-seconds", type=float, default=12, help="for each of the peer's rates")
     parser.add_argument(
         "--baseline-seconds", type=float, default=math.inf, help="shortens a baseline's schedule to fit"

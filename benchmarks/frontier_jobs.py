@@ -110,10 +110,10 @@ def baselines(task, seconds, _):
     return {"score": found.value, "metric": found.metric, **facts}
 
 
-def rates(task, seconds, _):
+def rates(task, seconds, rung):
     from plain_training import score, train
 
-    pruned, trials = task.pruned(len(task.workload.rungs) // 2), []
+    pruned, trials = task.pruned(rung), []
     train(
         copy.deepcopy(pruned), task.feed, 0, seconds / 12
     )  # Or the first trial would pay for loading kernels.
@@ -121,15 +121,15 @@ def rates(task, seconds, _):
         model = copy.deepcopy(pruned)
         epochs = train(model, task.feed, rate, seconds)
         trials.append({"rate": rate, "epochs": epochs, "score": score(model, task.dataset).value})
-    return {"rate": max(trials, key=lambda trial: trial["score"])["rate"], "trials": trials}
+    return {"rate": max(trials, key=lambda trial: trial["score"])["rate"], "rung": rung, "trials": trials}
 
 
 def peer(task, seconds, rung):
     from plain_training import train
 
     # A deeper cut wants a higher rate: on ResNet-18 the best rose fourfold from a ratio of 0.1 to 0.5.
-    tuned = json.loads((task.folder / "rates.json").read_text())["rate"]
-    rate = tuned * 2 ** ((rung - len(task.workload.rungs) // 2) / 3)
+    tuned = json.loads((task.folder / "rates.json").read_text())
+    rate = tuned["rate"] * 2 ** ((rung - tuned["rung"]) / 3)
     model, feed = task.pruned(rung), task.feed
     left = STARTED + seconds - EXPORTING_SECONDS - time.monotonic()
     epochs = train(model, feed, rate, left)
