@@ -6,15 +6,15 @@ its fusion and conversions.
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import fx
 
 from edgeprune.latency.correction import corrected
 from edgeprune.network.core import Network, args_of, op_name, shape_of
-from edgeprune.network.layers import channel_axis, is_layer, loses_whole_groups, macs_of
+from edgeprune.network.layers import CONVS, channel_axis, is_layer, loses_whole_groups, macs_of
 from edgeprune.network.recurrent import hidden_size, is_recurrent, time_axis
 from edgeprune.prune.activations import SMOOTH
 from edgeprune.prune.channels import Channels
@@ -43,10 +43,26 @@ _RESAMPLINGS = ("upsample_bilinear2d", "upsample_bicubic2d")
 _COEFFICIENT_SPREAD = 0.7  # In natural logs.
 
 
+class _Term(NamedTuple):
+    kind: int
+    amount: float
+    row: Row
+    floors: tuple[
+        float, float
+    ]  # For each of the row's tensors, the fraction of its width that is always paid for.
+
+    @property
+    def padded(self) -> float:
+        return self.amount * max(self.floors[0], 1) * max(self.floors[1], 1)
+
+
 @dataclass(frozen=True)
 class CpuCost:
     coefficients: np.ndarray = field(default_factory=TYPICAL_MS.copy)
     timings: tuple[tuple[np.ndarray, float], ...] = ()  # The work of each kind, and its milliseconds.
+    narrowest: int = (
+        1  # A convolution with fewer channels than this is no quicker: it leaves vector lanes idle.
+    )
     least_speedup = 0.0  # Candidates are timed, and that judges their variants.
 
     @property
@@ -54,29 +70,30 @@ class CpuCost:
         return bool(self.timings)
 
     def predict(self, net: Network) -> float:
-        return float(_work(net) @ self.coefficients)
+        return float(self._work(net) @ self.coefficients)
 
     def by_node(self, net: Network) -> dict[fx.Node, float]:
-        amounts = {node: [term[:2] for term in _terms(node)] for node in net.graph.nodes}
         return {
-            node: float(sum(amount * self.coefficients[KINDS.index(kind)] for kind, amount in terms))
-            for node, terms in amounts.items()
-            if terms
+            node: float(sum(term.padded * self.coefficients[term.kind] for term in terms))
+            for node in net.graph.nodes
+            if (terms := list(self._terms(node)))
         }
 
     def timed(self, net: Network, ms: float) -> "CpuCost":
-        timings = (*self.timings, (_work(net), ms))
+        timings = (*self.timings, (self._work(net), ms))
         work, measured_ms = map(np.array, zip(*timings, strict=True))
-        return CpuCost(corrected(TYPICAL_MS, work.__matmul__, measured_ms, _COEFFICIENT_SPREAD), timings)
+        coefficients = corrected(TYPICAL_MS, work.__matmul__, measured_ms, _COEFFICIENT_SPREAD)
+        return replace(self, coefficients=coefficients, timings=timings)
 
     def costs(self, net: Network, channels: Channels, free: Collection[str] = ()) -> RowCosts:
-        rows, full_ms = [], []
-        for node in net.graph.nodes:
-            for kind, amount, *tensors in () if node.name in free else _terms(node):
-                rows.append(Row(node.name, *(tensor.name for tensor in tensors)))
-                full_ms.append(amount * self.coefficients[KINDS.index(kind)])
-        ms = np.array(full_ms)
-        return RowCosts(rows, channels, lambda at, first, second: ms[at] * first * second)
+        terms = [term for node in net.graph.nodes if node.name not in free for term in self._terms(node)]
+        ms = np.array([term.amount * self.coefficients[term.kind] for term in terms])
+        floors = np.array([term.floors for term in terms]).reshape(-1, 2)
+
+        def price(at: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+            return ms[at] * np.maximum(first, floors[at, 0]) * np.maximum(second, floors[at, 1])
+
+        return RowCosts([term.row for term in terms], channels, price)
 
     def layer_ms(self, positions: float, taps: int, inputs: Any, outputs: Any) -> Any:
         fan_in = taps * inputs
@@ -90,19 +107,31 @@ class CpuCost:
         }
         return sum(self.coefficients[KINDS.index(kind)] * amount for kind, amount in work.items())
 
+    def _work(self, net: Network) -> np.ndarray:
+        work = np.zeros(len(KINDS))
+        for node in net.graph.nodes:
+            for term in self._terms(node):
+                work[term.kind] += term.padded
+        return work
 
-def _work(net: Network) -> np.ndarray:
-    work = np.zeros(len(KINDS))
-    for node in net.graph.nodes:
-        for kind, amount, *_ in _terms(node):
-            work[KINDS.index(kind)] += amount
-    return work
+    def _terms(self, node: fx.Node) -> Iterator[_Term]:
+        for kind, amount, *tensors in _amounts(node):
+            pads = op_name(node) in CONVS and kind != "weights"
+            floors = [
+                self.narrowest / shape_of(one)[1]
+                for one in tensors[: 1 if kind == "stem macs" else 2]
+                if pads
+            ]
+            first, second, *_ = *floors, 0.0, 0.0
+            yield _Term(
+                KINDS.index(kind), amount, Row(node.name, *(one.name for one in tensors)), (first, second)
+            )
 
 
-def _terms(node: fx.Node) -> Iterator[tuple]:
+def _amounts(node: fx.Node) -> Iterator[tuple]:
     """Yield each kind of work, its amount, and the tensors whose widths the amount follows."""
     if is_recurrent(node):
-        yield from _recurrent_terms(node)
+        yield from _recurrent_amounts(node)
     if node.op != "call_function" or "shape" not in node.meta or op_name(node) in _FREE:
         return
     outputs = math.prod(shape_of(node))
@@ -135,7 +164,7 @@ def _terms(node: fx.Node) -> Iterator[tuple]:
         yield kind, math.prod(shape_of(largest)), largest
 
 
-def _recurrent_terms(node: fx.Node) -> Iterator[tuple]:
+def _recurrent_amounts(node: fx.Node) -> Iterator[tuple]:
     source, result = args_of(node)[0], next(iter(node.users))
     from_inputs = shape_of(source)[-1] / (shape_of(source)[-1] + hidden_size(node))
     yield "calls", shape_of(source)[time_axis(node)]

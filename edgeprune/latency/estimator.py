@@ -48,7 +48,7 @@ class Estimator(NamedTuple):
 
     def cost(self, precision: str) -> CpuCost | GpuCost:
         if self.gpu is None or self.target.release is None:
-            return CpuCost()
+            return CpuCost(narrowest=self.target.alignment.get(precision, 1))
         kept, on_gpu = tuple(timings.kept(self._setting(precision))), self.target.dla_core is None
         return GpuCost(
             self.gpu, precision, self.target.release, self.batch_size, kept, judges_structure=on_gpu

@@ -120,25 +120,28 @@ class Search:
         fraction = (1 if move.parent is None else self.points[move.parent].speedup) / move.speedup
         if fraction >= 1:
             return student
-        proposer = self._proposer(student)
-        fraction = self.goal.moderated(fraction, proposer.reachable)
         if self.goal.must_land(last):
+            proposer = self._proposer(student)
             student = self._corrected(proposer, proposer.ranked(fraction)[0], move.speedup)
         else:
             length = Length(budget.left().seconds / fraction, budget.epochs).part(TRIAL_FRACTION)
-            epochs = pruner.trainer.epochs_in(length, student.net)
-            trials = int(epochs * pruner.trainer.config().steps_per_epoch / MIN_TRIAL_STEPS)
-            # Where time is short, low-rank layers that lost to plain pruning once are not worked out again.
-            factors = (
-                trials > 1 or not self.candidates or any(isinstance(one, plan.Factor) for one in latest.steps)
-            )
-            proposals = proposer.ranked(fraction, factors, for_trials=trials > 1)
-            student = self._halved([one.student for one in proposals[: max(trials, 1)]], epochs)
+            student = self._chosen(student, fraction, length)
         # A refit gains nothing where fine-tuning follows.
         return pruner.repair(student, Deadline(budget.left().seconds / 2)) if not budget.trains else student
 
-    def _proposer(self, parent: Student) -> Proposer:
-        return Proposer(self.rounds.pruner, parent, self.latency.cost, self.rounds.budget.trains)
+    def _chosen(self, parent: Student, fraction: float, trial_length: Length) -> Student:
+        """With no time for trials, a new stem or low-rank layers that lost once are not worked out again."""
+        trainer = self.rounds.pruner.trainer
+        trials = int(trainer.steps_in(trial_length, parent.net) / MIN_TRIAL_STEPS)
+        thorough = trials > 1 or not parent.steps
+        proposer = self._proposer(parent, thorough)
+        factors = thorough or any(isinstance(step, plan.Factor) for step in parent.steps)
+        proposals = proposer.ranked(self.goal.moderated(fraction, proposer.reachable), factors, trials > 1)
+        students = [one.student for one in proposals[: max(trials, 1)]]
+        return self._halved(students, trainer.epochs_in(trial_length, parent.net))
+
+    def _proposer(self, parent: Student, new_stem: bool = True) -> Proposer:
+        return Proposer(self.rounds.pruner, parent, self.latency.cost, new_stem and self.rounds.budget.trains)
 
     def _halved(self, students: list[Student], epochs: float) -> Student:
         """Successive halving: share the epochs among the students, and go on with the better half."""

@@ -26,11 +26,11 @@ class Proposal(NamedTuple):
 
 
 class Proposer:
-    def __init__(self, pruner: Pruner, parent: Student, cost: CostModel, trains: bool) -> None:
+    def __init__(self, pruner: Pruner, parent: Student, cost: CostModel, new_stem: bool) -> None:
+        """A `new_stem` is fitted only roughly, so it is for a search that trains."""
         self._pruner, self._parent, self._cost = pruner, parent, cost
         self._parent_ms, self._steps = self._cost.predict(parent.net), cache(self._all_steps)
-        # A stem is fitted only roughly, so it needs training.
-        site = stems.site_of(parent.net) if trains and cost.judges_structure else None
+        site = stems.site_of(parent.net) if new_stem and cost.judges_structure else None
         teacher = pruner.trainer.teacher
         # At a lower resolution a detector repeats its boxes, which only NMS removes.
         lacks_nms = teacher.task.boxes is not None and teacher.task.boxes.nms_iou >= 1

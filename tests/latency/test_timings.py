@@ -4,12 +4,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from torch import nn
 
 from edgeprune.latency import timings
 from edgeprune.latency.correction import corrected
 from edgeprune.latency.cpu import TYPICAL_MS, CpuCost
 from edgeprune.latency.estimator import Estimator
 from edgeprune.latency.stages import Models, settle
+from edgeprune.models import prepare_alone
+from edgeprune.prune.channels import analyse
 from edgeprune.recipe import Recipe
 from edgeprune.records import Speed
 from edgeprune.target import load_target
@@ -117,3 +120,15 @@ def test_a_cache_that_cannot_be_written_costs_no_build(net, tmp_path):
     (tmp_path / "cache").write_text("")
     ORIN.keep(net, "fp16", 1)
     assert not ORIN.cost("fp16").timings
+
+
+def test_a_cpu_gains_next_to_nothing_below_its_alignment():
+    def net(width):
+        layers = (nn.Conv2d(a, b, 3, padding=1) for a, b in ((32, width), (width, width), (width, 32)))
+        return prepare_alone(nn.Sequential(nn.Conv2d(3, 32, 1), *layers), input_size=(32, 32))
+
+    cost, wide = CpuCost(narrowest=16), net(32)
+    at_32, at_16, at_8 = map(cost.predict, (wide, net(16), net(8)))
+    assert at_32 > 1.3 * at_16 and at_8 == pytest.approx(at_16, rel=0.01)
+    rows = cost.costs(wide, analyse(wide))
+    assert rows.ms(np.array([32, 8, 8]), np.arange(len(rows.nodes))).sum() == pytest.approx(at_8)

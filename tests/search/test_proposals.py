@@ -41,7 +41,7 @@ def test_the_model_decides_on_resolutions_and_stems(
     pruner, monkeypatch, target, batch_size, keys, resizes, replaces_stem
 ):
     monkeypatch.setattr(stems, "STEPS", 2)
-    proposer = Proposer(pruner, pruner.dense, cost_on(target, "fp16", batch_size, **keys), trains=True)
+    proposer = Proposer(pruner, pruner.dense, cost_on(target, "fp16", batch_size, **keys), new_stem=True)
     tried = [variant for series in proposer._series for variant in series]
     assert (
         any(one.resolution for one in tried) == resizes and any(one.patch for one in tried) == replaces_stem
