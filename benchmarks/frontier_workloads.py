@@ -33,6 +33,17 @@ class Workload(NamedTuple):
 
 MOBILE_LADDER = "144:0 128:0 128:0.15 128:0.3 112:0.35 112:0.5 96:0.6"
 DEIT = "timm:deit_tiny_patch16_224.fb_in1k"
+YOLO = Workload(
+    "yolov8n",
+    "bccd",
+    320,
+    ladder="288:0.2 256:0.3 224:0.45 192:0.55 192:0.7 160:0.75 128:0.8",
+    rates=(5e-4, 1.5e-3, 4e-3),
+    untrained=(320, 256),
+    forms=("fp32", "minmax"),
+    batch=32,
+    baseline=(250, 3e-3),
+)
 WORKLOADS = {
     "resnet18": Workload(
         "timm:resnet18.a1_in1k",
@@ -70,6 +81,7 @@ WORKLOADS = {
         least_area=None,
         baseline=(60, 1e-2),
     ),
+    "yolov8n": YOLO,
     "efficientnet": Workload(
         "timm:efficientnet_b0.ra_in1k",
         "imagenette",
@@ -92,18 +104,7 @@ WORKLOADS = {
         baseline=(30, 3e-3),
         held_out=True,
     ),
-    "yolov5n": Workload(
-        "yolov5n",
-        "bccd",
-        320,
-        ladder="288:0.2 256:0.3 224:0.45 192:0.55 192:0.7 160:0.75 128:0.8",
-        rates=(5e-4, 1.5e-3, 4e-3),
-        untrained=(320, 256),
-        forms=("fp32", "minmax"),
-        batch=32,
-        baseline=(250, 3e-3),
-        held_out=True,
-    ),
+    "yolov5n": YOLO._replace(model="yolov5n", held_out=True),
     "deit-no-resize": Workload(DEIT, "imagenette", 224, options=("--no-resize",)),
 }
 

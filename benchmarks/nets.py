@@ -58,9 +58,17 @@ def resnet18_cifar100():
 
 
 def yolov5n():
+    return _yolo("yolov5n.yaml")
+
+
+def yolov8n():
+    return _yolo("yolov8n.yaml")
+
+
+def _yolo(description):
     from ultralytics.nn.tasks import DetectionModel
 
-    model = DetectionModel("yolov5n.yaml", nc=3, verbose=False)
+    model = DetectionModel(description, nc=3, verbose=False)
     model.names = dict(enumerate(("Platelets", "RBC", "WBC")))
     return model
 
