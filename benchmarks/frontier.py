@@ -6,7 +6,7 @@ DATA_ROOT holds imagenette, cifar10 and cifar100 as class folders, and bccd. Wha
 Needs `pip install torch-pruning ultralytics`. The stages, of which all but the first need the first:
 
     baselines  trains the dense models that have no published weights, and scores every dense model
-    rates      tunes the peer's learning rate by short trials
+    rates      tunes the peer's learning rate, and whether BatchNorm is frozen, by short trials
     peer       bisects the peer's ladder of settings for the accuracy goal; needs rates
     ours       runs `edgeprune build`
     untrained  the peer with no pruning or training, at each of a few resolutions
@@ -65,7 +65,7 @@ def ready(args):
     for name, stage, stem, seconds, argument in sorted(found, key=lambda step: STAGES.index(step[1])):
         result, script = args.out / name / f"{stem}.json", Path(__file__).with_name("frontier_jobs.py")
         command = [sys.executable, script, stage, name, args.data_root, result, seconds, argument]
-        repeats = len(WORKLOADS[name].rates) if stage == "rates" else 1
+        repeats = 2 * len(WORKLOADS[name].rates) if stage == "rates" else 1
         yield job_queue.Job(command, result, 1.25 * repeats * seconds + SLACK_SECONDS)
 
 

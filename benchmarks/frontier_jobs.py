@@ -4,16 +4,19 @@ torch is imported inside the jobs, so that the peer's clock counts it, as that o
 """
 
 import copy
+import itertools
 import json
 import shutil
 import sys
 import time
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from frontier_workloads import MAX_DROP, WORKLOADS
 
 STARTED = time.monotonic()
+TRIAL_SAMPLES = 2000
 EXPORTING_SECONDS = 5  # All that the peer is charged for writing and quantizing its files.
 
 
@@ -111,17 +114,21 @@ def baselines(task, seconds, _):
 
 
 def rates(task, seconds, rung):
+    import torch
     from plain_training import score, train
 
     pruned, trials = task.pruned(rung), []
     train(
         copy.deepcopy(pruned), task.feed, 0, seconds / 12
     )  # Or the first trial would pay for loading kernels.
-    for rate in task.workload.rates:
-        model = copy.deepcopy(pruned)
-        epochs = train(model, task.feed, rate, seconds)
-        trials.append({"rate": rate, "epochs": epochs, "score": score(model, task.dataset).value})
-    return {"rate": max(trials, key=lambda trial: trial["score"])["rate"], "rung": rung, "trials": trials}
+    val = replace(task.dataset, val=task.dataset.val.sample(TRIAL_SAMPLES, 0))
+    # A short training often does better with BatchNorm's statistics left alone, and then wants a lower rate.
+    has_norms = any(isinstance(one, torch.nn.BatchNorm2d) for one in pruned.modules())
+    for frozen, rate in itertools.product((False, True)[: 1 + has_norms], task.workload.rates):
+        model, setting = copy.deepcopy(pruned), {"rate": rate / 10**frozen, "frozen_norms": frozen}
+        epochs = train(model, task.feed, seconds=seconds, **setting)
+        trials.append({**setting, "epochs": epochs, "score": score(model, val).value})
+    return {**max(trials, key=lambda trial: trial["score"]), "rung": rung, "trials": trials}
 
 
 def peer(task, seconds, rung):
@@ -132,7 +139,7 @@ def peer(task, seconds, rung):
     rate = tuned["rate"] * 2 ** ((rung - tuned["rung"]) / 3)
     model, feed = task.pruned(rung), task.feed
     left = STARTED + seconds - EXPORTING_SECONDS - time.monotonic()
-    epochs = train(model, feed, rate, left)
+    epochs = train(model, feed, rate, left, frozen_norms=tuned["frozen_norms"])
     paths = task.exported(model)
     facts = {"seconds": round(time.monotonic() - STARTED, 1), "training_seconds": round(left, 1)}
     return {"scores": task.scored(paths), **facts, "epochs": epochs, "rate": rate}

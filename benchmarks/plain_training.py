@@ -107,10 +107,13 @@ class Crops(Feed):
         return F.cross_entropy(scores.float(), self.labels[rows], label_smoothing=0.1)
 
 
-def train(model, feed, rate, seconds, epochs=math.inf):
+def train(model, feed, rate, seconds, epochs=math.inf, frozen_norms=False):
     """AdamW with warm-up and cosine decay, over the seconds or the epochs, whichever end first. Gives the epochs run."""
     begun, seen = time.monotonic(), 0
     model.train().to(DEVICE, memory_format=torch.channels_last)
+    for module in model.modules():
+        if frozen_norms and isinstance(module, torch.nn.BatchNorm2d):
+            module.eval()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": 0.05},
