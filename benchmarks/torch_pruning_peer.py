@@ -1,5 +1,7 @@
 """The peer's cuts, for frontier.py: a lower resolution, and Torch-Pruning (Taylor, isomorphic, rounded widths)."""
 
+import copy
+
 import torch
 import torch_pruning
 from plain_training import DEVICE
@@ -28,6 +30,29 @@ class Attention(nn.Module):
         parts = self.qkv(x).reshape(-1, tokens, 3, width // self.head_dim, self.head_dim)
         mixed = F.scaled_dot_product_attention(*parts.permute(2, 0, 3, 1, 4).unbind(0))
         return self.proj(mixed.transpose(1, 2).reshape(-1, tokens, width))
+
+
+class Unchunked(nn.Module):
+    """ultralytics' C2f with a convolution for each half of its chunk, which Torch-Pruning cannot trace."""
+
+    def __init__(self, block):
+        super().__init__()
+        self.halves, self.m, self.cv2 = (
+            nn.ModuleList(copy.deepcopy(block.cv1) for _ in "ab"),
+            block.m,
+            block.cv2,
+        )
+        self.i, self.f = block.i, block.f
+        for index, half in enumerate(self.halves):
+            for tensor in half.state_dict(keep_vars=True).values():
+                tensor.data = tensor.data.chunk(2)[index].clone() if tensor.ndim else tensor.data
+            half.conv.out_channels = half.bn.num_features = block.c
+
+    def forward(self, x):
+        parts = [half(x) for half in self.halves]
+        for bottleneck in self.m:
+            parts.append(bottleneck(parts[-1]))
+        return self.cv2(torch.cat(parts, 1))
 
 
 def detection_head(model):
@@ -68,6 +93,9 @@ def family_options(model, ratio):
 def prune(model, feed, size, ratio, round_to):
     """In place. A transformer loses heads and hidden units, and keeps its embedding."""
     torch.manual_seed(0)
+    for index, block in enumerate(model[1].model if detection_head(model) else ()):
+        if type(block).__name__ == "C2f":
+            model[1].model[index] = Unchunked(block)
     model.eval().to(DEVICE)
     for _ in range(IMPORTANCE_BATCHES):
         feed.loss(model, 1).backward()
