@@ -54,11 +54,11 @@ class AccuracyGoal(NamedTuple):
         patient = self._move(points, steps + later, 1).parent
         if not last and patient is not None and points[patient].speedup > move.speedup:
             return Move(patient, points[patient].speedup)
-        fallback = max((points[n].speedup for n in self._safe(points)), default=1)
+        fallback = next((points[n].speedup for n in self.ranked(points)), 1)
         if last:
-            move = self._move(points, steps, 1 + CAUTION * min(math.log2(move.speedup / fallback), 1))
+            move = self._move(points, steps, 1 + CAUTION * min(math.log2(max(move.speedup / fallback, 1)), 1))
         start = 1 if move.parent is None else points[move.parent].speedup
-        trains_on = steps and move.parent is not None and (start > fallback or not last)
+        trains_on = steps and move.parent is not None and not (last and move.parent in self._safe(points))
         return (
             move._replace(speedup=start * (1 if trains_on else MIN_STEP))
             if move.speedup < start * MIN_STEP

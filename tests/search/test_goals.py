@@ -85,3 +85,8 @@ def test_a_miss_that_needs_the_later_rounds_too_is_trained_on():
 def test_the_first_aim_grows_with_the_training_to_come():
     aims = [AccuracyGoal(1).next_move([], False, steps, steps).speedup for steps in (1, 100, 500, 1e9)]
     assert 1 < aims[0] < aims[1] < aims[2] < aims[3] == MAX_STEP
+
+
+def test_a_last_round_trains_on_a_model_that_lacks_only_its_margin():
+    points = [point(1.9, 1.96, 0.2, steps=1), point(2.2, 1.95, 0.2, steps=8)]
+    assert AccuracyGoal(2).next_move(points, last=True, steps=4) == Move(1, 2.2)
