@@ -150,7 +150,7 @@ class Search:
             length = Length(epochs=epochs / len(students))
             settings = trainer.for_part(self.rounds.settings(students[0]), students[0].net, TRIAL_FRACTION)
             trained = (pruner.fine_tune(student, length, settings) for student in students)
-            students = sorted(trained, key=lambda student: trainer.damage(student.net))[: len(students) // 2]
+            students = sorted(trained, key=lambda student: trainer.loss(student.net))[: len(students) // 2]
         return students[0]
 
     def _corrected(self, proposer: Proposer, proposal: Proposal, aim: float) -> Student:

@@ -41,26 +41,24 @@ class Proposer:
         self._series = list(filter(None, workable))
 
     def ranked(self, fraction: float, factors: bool = False, for_trials: bool = False) -> list[Proposal]:
-        """Propose variants at that fraction of the parent's latency, the one with the least damage on val first.
+        """Propose variants at that fraction of the parent's latency, the one with the least validation loss first.
 
         Training recovers what pruning lost far better than what a lower resolution lost. Unless trials will settle
-        that, the variant's damage with nothing pruned is therefore counted twice.
+        that, the variant's loss with nothing pruned is therefore counted twice.
         """
-        damage, factors = self._pruner.trainer.damage, factors and self._cost.judges_structure
+        loss, factors = self._pruner.trainer.loss, factors and self._cost.judges_structure
 
         def lasting(variant: Variant) -> float:
-            return (
-                0 if for_trials else damage(self._pruner.variant(self._parent, variant) or self._parent.net)
-            )
+            return 0 if for_trials else loss(self._pruner.variant(self._parent, variant) or self._parent.net)
 
         def merit(one: Proposal) -> tuple[float, float]:
-            return max(one.fraction / MIN_STEP, fraction), damage(one.student.net) + lasting(one.variant)
+            return max(one.fraction / MIN_STEP, fraction), loss(one.student.net) + lasting(one.variant)
 
         found = [self.at(series[0], fraction) for series in self._series]
         finest, previous = min(found, key=merit).variant, list(found)
         found += [self._factored(finest, fraction)] if factors else []
         for series, last in zip(self._series, previous, strict=True):
-            for variant in series[1:]:  # Each series is followed for as long as its damage falls.
+            for variant in series[1:]:  # Each series is followed for as long as its loss falls.
                 if min(map(merit, found)) <= (fraction, 2 * lasting(variant)):
                     break
                 found.append(self.at(variant, fraction))

@@ -31,7 +31,7 @@ from edgeprune.training.objective import AMPLE_EPOCHS, TrainingConfig
 from edgeprune.training.teacher import Teacher
 
 LOSS_BATCHES = 6  # The validation batches on which the distillation loss is measured.
-SCORED_SAMPLES, DETECTED_SAMPLES = 400, 48
+SCORED_SAMPLES = 400
 MIN_BATCH_SIZE = 8
 MIN_EPOCH_STEPS = 8  # With fewer, a batch is so much of the data that its noise no longer regularises.
 STEP_OVERHEAD = 1.5  # The data and the optimizer add about half to the network's own passes.
@@ -55,7 +55,6 @@ class Trainer:
         val = dataset.val.sample(LOSS_BATCHES * teacher.batch_size, 0)
         self._val = [(one, teacher.answer(one).outputs) for one in sample_batches(val, teacher.batch_size)]
         self._losses: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
-        self._precisions: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
         self._trained_seconds: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
         self._seconds: WeakKeyDictionary[Network, float] = WeakKeyDictionary()
 
@@ -116,21 +115,6 @@ class Trainer:
             losses = torch.stack(list(map(self.teacher.match.loss, outputs, (one for _, one in self._val))))
             self._losses[net] = float(losses.mean().nan_to_num(math.inf))
         return self._losses[net]
-
-    def damage(self, net: Network) -> float:
-        """Return what ranks one way of pruning against another: the loss, or for a detector the mAP that it has lost.
-
-        The loss compares anchors, so it charges a coarser grid for boxes that have only moved to another anchor.
-        """
-        task, val = self._dataset.task, self._dataset.val
-        if not (task.boxes and val.labelled) or task.metric:
-            return self.loss(net)
-        for one in (self.dense, net):
-            if one not in self._precisions:
-                self._precisions[one] = tasks.evaluate(
-                    runner(one), val.sample(DETECTED_SAMPLES, 0), task
-                ).value
-        return max(self._precisions[self.dense] - self._precisions[net], 0)
 
     def epochs_in(self, length: Length, net: Network, live: bool = False) -> float:
         """Estimate how many epochs of `net` fit in `length`, with a teacher that is `live` or remembers if it can."""

@@ -19,7 +19,6 @@ from edgeprune.training.loop import Length, Trained
 from edgeprune.training.optimizer import Soap
 from edgeprune.training.teacher import Teacher
 from edgeprune.training.trainer import Hyperparameters
-from tests.data.scenes import YoloDouble, as_yolo
 from tests.nets import Net, conv
 
 
@@ -179,12 +178,3 @@ def test_the_rate_is_found_between_those_that_are_tried(trained, stripes_file, m
         for length in (Length(epochs=1), Length(epochs=100))
     )
     assert (short, long) == pytest.approx((ideal, min(ideal, learning_rate.MAX_TAUGHT_RATE)))
-
-
-def test_a_detectors_damage_is_the_map_that_it_loses(tmp_path):
-    pruner = pruner_for(YoloDouble(), as_yolo(tmp_path, 24))
-    trainer, dense = pruner.trainer, pruner.dense.net
-    unsure, blind = clone(dense), clone(dense)
-    for net, factor in ((unsure, 0.8), (blind, 0)):
-        next(net.parameters()).data *= factor
-    assert trainer.loss(unsure) > 0.01 and trainer.damage(unsure) < 1 and trainer.damage(blind) > 30
