@@ -11,10 +11,8 @@ from edgeprune.tasks import Drop
 
 MARGIN = 0.7  # Standard errors kept in hand, since choosing the fastest that passes favours a lucky one.
 MAX_MARGIN = 0.75  # Of the allowed drop. With all of it, a small val would pass no model, however exact.
-FIRST_AIM, FIRST_AIM_STEPS = (
-    2,
-    1000,
-)  # A first round aims blindly: at that speed-up, given that much training.
+# A first round aims blindly: at that speed-up, given that much training.
+FIRST_AIM, FIRST_AIM_STEPS = 2, 1000
 MAX_STEP = 2.5  # The most speed-up that one round adds. Importance scores are local, and mislead past this.
 MIN_STEP = 1.05  # A smaller speed-up is lost in the timing noise, and not worth any damage.
 # A drop is taken to follow (speed-up - HARMLESS)^SPEED_POWER / steps^TRAINING_POWER. That only aims the rounds.
