@@ -47,9 +47,8 @@ class _Term(NamedTuple):
     kind: int
     amount: float
     row: Row
-    floors: tuple[
-        float, float
-    ]  # For each of the row's tensors, the fraction of its width that is always paid for.
+    # For each of the row's tensors, the fraction of its width that is always paid for.
+    floors: tuple[float, float]
 
     @property
     def padded(self) -> float:
@@ -60,9 +59,8 @@ class _Term(NamedTuple):
 class CpuCost:
     coefficients: np.ndarray = field(default_factory=TYPICAL_MS.copy)
     timings: tuple[tuple[np.ndarray, float], ...] = ()  # The work of each kind, and its milliseconds.
-    narrowest: int = (
-        1  # A convolution with fewer channels than this is no quicker: it leaves vector lanes idle.
-    )
+    # A convolution with fewer channels than this is no quicker: it leaves vector lanes idle.
+    narrowest: int = 1
     least_speedup = 0.0  # Candidates are timed, and that judges their variants.
 
     @property

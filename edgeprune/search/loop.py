@@ -114,10 +114,11 @@ class Search:
         pruner, budget = self.rounds.pruner, self.rounds.budget.without(self.deploy_seconds)
         latest = (self.candidates and self.candidates[-1].student) or pruner.dense
         steps, all_steps = (pruner.trainer.steps_in(length, latest.net) for length in lengths)
-        move = self.goal.next_move(self.points, last, steps, all_steps - steps)
+        points = self.points
+        move = self.goal.next_move(points, last, steps, all_steps - steps)
         parent = None if move.parent is None else self.candidates[move.parent]
         student = (parent and parent.student) or pruner.dense
-        fraction = (1 if move.parent is None else self.points[move.parent].speedup) / move.speedup
+        fraction = (1 if move.parent is None else points[move.parent].speedup) / move.speedup
         if fraction >= 1:
             return student
         if self.goal.must_land(last):

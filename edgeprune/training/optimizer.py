@@ -48,7 +48,7 @@ class Soap(torch.optim.Optimizer):
         last = self.steps - 1
         period = min(max(2 ** last.bit_length() // 2, REBASE_EVERY[0]), REBASE_EVERY[1])
         for stack in self._stacks if last > 0 and last % period == 0 else ():
-            stack.rebase(self._adam.state[stack.update], exactly=False)
+            stack.rebase(self._adam.state[stack.update])
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -60,7 +60,7 @@ class Soap(torch.optim.Optimizer):
             if self.observes:
                 stack.observe(gradient)
             if not self.steps:  # This alone waits for the device.
-                stack.rebase({}, exactly=True)
+                stack.rebase({})
             stack.update.zero_().grad = _rotated(gradient, stack.bases).float()
         self._adam.param_groups[0]["capturable"] = finite.is_cuda and torch.cuda.is_current_stream_capturing()
         self._adam.step()
@@ -106,10 +106,13 @@ class _Stack:
             rows = gradient.movedim(axis, 1).flatten(2)
             self.moments[axis].mul_(0.9).add_(rows @ rows.mT)
 
-    def rebase(self, state: dict[str, Tensor], exactly: bool) -> None:
-        """Follow the gradients' eigenvectors, carrying Adam's averages into the new basis."""
+    def rebase(self, state: dict[str, Tensor]) -> None:
+        """Follow the gradients' eigenvectors, carrying Adam's averages into the new basis.
+
+        With no averages yet there is no basis to follow, and the eigenvectors are found exactly.
+        """
         bases = {
-            axis: _eigenvectors(moment, None if exactly else self.bases[axis].float()).to(self.dtype)
+            axis: _eigenvectors(moment, self.bases[axis].float() if state else None).to(self.dtype)
             for axis, moment in self.moments.items()
         }
         if state:
